@@ -1,0 +1,51 @@
+"""Batch, layer, RMS, group and instance normalization with gradients."""
+
+from normkit._cpu.buffers import release_memory
+from normkit._cpu.threads import get_num_threads, set_num_threads
+from normkit._moments import Moments
+from normkit._operation import Gradients, Saved
+from normkit.functional import (
+    add_layer_norm,
+    add_layer_norm_forward,
+    add_rms_norm,
+    add_rms_norm_forward,
+    backward,
+    batch_norm,
+    batch_norm_forward,
+    group_norm,
+    group_norm_forward,
+    instance_norm,
+    instance_norm_forward,
+    layer_norm,
+    layer_norm_forward,
+    rms_norm,
+    rms_norm_forward,
+)
+from normkit.statistics import moments
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Gradients",
+    "Moments",
+    "Saved",
+    "add_layer_norm",
+    "add_layer_norm_forward",
+    "add_rms_norm",
+    "add_rms_norm_forward",
+    "backward",
+    "batch_norm",
+    "batch_norm_forward",
+    "get_num_threads",
+    "group_norm",
+    "group_norm_forward",
+    "instance_norm",
+    "instance_norm_forward",
+    "layer_norm",
+    "layer_norm_forward",
+    "moments",
+    "release_memory",
+    "rms_norm",
+    "rms_norm_forward",
+    "set_num_threads",
+]

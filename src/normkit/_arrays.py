@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,7 +25,7 @@ class Arrays(ABC):
     """One instance serves one library on one device, and lives as long as the process."""
 
     def __init__(self) -> None:
-        self.plans: dict[Hashable, Any] = {}
+        self.operations: dict[Hashable, Any] = {}
 
     @abstractmethod
     def kernels(self, problem: Problem) -> Kernels:
@@ -59,6 +60,25 @@ class Arrays(ABC):
     @abstractmethod
     def addresses(self, buffers: tuple[Array, ...]) -> tuple[Any, ...]:
         """Each buffer's address, and 0 for None. The CPU back end also takes NumPy arrays."""
+
+    def allocator(self, form: Form) -> Callable[[], Array]:
+        """`empty` for one form, with whatever can be worked out beforehand."""
+        return partial(self.empty, form)
+
+    def zeros(self, form: Form) -> Array:
+        array = self.empty(form)
+        array[...] = 0
+        return array
+
+    def overlap(self, first: Array, second: Array) -> bool:
+        """Whether two arrays, neither of them empty, may share memory."""
+        spans = []
+        for array, start in zip((first, second), self.addresses((first, second)), strict=True):
+            shape, strides, dtype, _ = self.form(array)
+            reach = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
+            low = start + sum(step for step in reach if step < 0)
+            spans.append((low, low + sum(map(abs, reach)) + dtype.itemsize))
+        return spans[0][0] < spans[1][1] and spans[1][0] < spans[0][1]
 
     def writable(self, array: Array) -> bool:
         return True

@@ -1,0 +1,72 @@
+"""The type of x decides where a call runs. Other libraries are imported only once x is theirs."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from normkit._arrays import Arrays
+from normkit._cpu.host import HOST, library_of
+from normkit._operation import prepare
+from normkit._plan import Norm
+
+# (norm, inputs, out, backend, seed, keep) -> what the public function returns. With `keep` that
+# includes an object with `backward(dy, dtotal)` and `moments`.
+Route: TypeAlias = Callable[[Norm, tuple[Any, ...], Any, Any, Any, bool], Any]
+
+
+def run(arrays: Arrays, norm: Norm, inputs: tuple[Any, ...], out: Any, seed: Any, keep: bool) -> Any:
+    operation, inputs = prepare(arrays, norm, inputs)
+    if norm[0] == "moments":
+        return operation.moments(inputs)
+    return operation.forward(inputs, out, seed, keep)
+
+
+def check_backend(backend: Any, device: str) -> None:
+    """Refuse a `backend` other than that of the device that x is on."""
+    if backend not in (None, "cpu", "cuda"):
+        raise ValueError(f"backend must be 'cpu', 'cuda' or None, got {backend!r}")
+    if backend not in (None, device):
+        raise ValueError(
+            f"backend={backend!r}, but x is on {device!r}: move x there, or leave backend out"
+        )
+
+
+def _host(norm: Norm, inputs: tuple[Any, ...], out: Any, backend: Any, seed: Any, keep: bool) -> Any:
+    if backend is not None:
+        if backend == "cuda":
+            from normkit._staging import run_on_gpu
+
+            return run_on_gpu(norm, inputs, out, seed, keep)
+        check_backend(backend, "cpu")
+    return run(HOST, norm, inputs, out, seed, keep)
+
+
+def _device_route() -> Route:
+    from normkit._cuda import arrays_of
+
+    def route(
+        norm: Norm, inputs: tuple[Any, ...], out: Any, backend: Any, seed: Any, keep: bool
+    ) -> Any:
+        if backend is not None:
+            check_backend(backend, "cuda")
+        return run(arrays_of(inputs[0]), norm, inputs, out, seed, keep)
+
+    return route
+
+
+class _Routes(dict[type, Route]):
+    def __missing__(self, kind: type) -> Route:
+        library = library_of(kind)
+        route: Route
+        if library in _ADAPTERS:
+            route = importlib.import_module(_ADAPTERS[library]).route
+        else:
+            route = _host if library is None else _device_route()
+        self[kind] = route
+        return route
+
+
+_ADAPTERS = {"PyTorch": "normkit.torch._route", "JAX": "normkit._jax"}
+ROUTES = _Routes()

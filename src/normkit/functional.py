@@ -1,0 +1,333 @@
+"""The norms as functions. Each `_forward` twin also returns what `backward` needs."""
+
+from __future__ import annotations
+
+from typing import Literal, TypeAlias
+
+from normkit._backend import Array
+from normkit._dispatch import ROUTES
+from normkit._operation import Gradients, Saved
+
+Axis: TypeAlias = int | tuple[int, ...]
+Backend: TypeAlias = Literal["cpu", "cuda"] | None
+
+
+def layer_norm(
+    x: Array,
+    weight: Array | None = None,
+    bias: Array | None = None,
+    *,
+    axis: Axis = -1,
+    eps: float = 1e-5,
+    mask: Array | None = None,
+    out: Array | None = None,
+    backend: Backend = None,
+) -> Array:
+    """Normalize x to mean 0 and variance 1 over `axis`, then scale and shift it.
+
+    `y = (x - mean) / sqrt(var + eps) * weight + bias`
+
+    Args:
+        x: A NumPy, CuPy, Numba, PyTorch or JAX array, or a list. Integers become float64.
+        weight: The scale, with x's sizes on `axis`, in ascending axis order.
+        bias: The shift, shaped like `weight`.
+        axis: The axis, or tuple of axes, that each statistic covers.
+        eps: Added to the variance.
+        mask: True or 1 where x is valid. It has x's rank and broadcasts, or x's shape without
+            the axes of `weight`. Other elements enter no statistic and give 0.
+        out: An array of the result's shape and dtype to write to. It may be x.
+        backend: `"cuda"` copies NumPy input to the GPU and the result back.
+
+    Returns:
+        An array of x's library, device, shape, dtype and memory layout.
+    """
+    norm = "layer_norm", axis, 1, eps, 0.0
+    inputs = x, weight, bias, mask, None, None, None, None
+    return ROUTES[type(x)](norm, inputs, out, backend, None, False)
+
+
+def layer_norm_forward(
+    x: Array,
+    weight: Array | None = None,
+    bias: Array | None = None,
+    *,
+    axis: Axis = -1,
+    eps: float = 1e-5,
+    mask: Array | None = None,
+    out: Array | None = None,
+    backend: Backend = None,
+) -> tuple[Array, Saved]:
+    """`layer_norm`, returning `(y, saved)` for `backward`."""
+    norm = "layer_norm", axis, 1, eps, 0.0
+    inputs = x, weight, bias, mask, None, None, None, None
+    return ROUTES[type(x)](norm, inputs, out, backend, None, True)
+
+
+def rms_norm(
+    x: Array,
+    weight: Array | None = None,
+    bias: Array | None = None,
+    *,
+    axis: Axis = -1,
+    eps: float = 1e-5,
+    mask: Array | None = None,
+    out: Array | None = None,
+    backend: Backend = None,
+) -> Array:
+    """Divide x by its root mean square over `axis`, then scale and shift it.
+
+    `y = x / sqrt(mean(x**2) + eps) * weight + bias`
+
+    The arguments and the result are those of `layer_norm`.
+    """
+    norm = "rms_norm", axis, 1, eps, 0.0
+    inputs = x, weight, bias, mask, None, None, None, None
+    return ROUTES[type(x)](norm, inputs, out, backend, None, False)
+
+
+def rms_norm_forward(
+    x: Array,
+    weight: Array | None = None,
+    bias: Array | None = None,
+    *,
+    axis: Axis = -1,
+    eps: float = 1e-5,
+    mask: Array | None = None,
+    out: Array | None = None,
+    backend: Backend = None,
+) -> tuple[Array, Saved]:
+    """`rms_norm`, returning `(y, saved)` for `backward`."""
+    norm = "rms_norm", axis, 1, eps, 0.0
+    inputs = x, weight, bias, mask, None, None, None, None
+    return ROUTES[type(x)](norm, inputs, out, backend, None, True)
+
+
+def batch_norm(
+    x: Array,
+    weight: Array | None = None,
+    bias: Array | None = None,
+    *,
+    channel_axis: int = 1,
+    mean: Array | None = None,
+    var: Array | None = None,
+    eps: float = 1e-5,
+    mask: Array | None = None,
+    out: Array | None = None,
+    backend: Backend = None,
+) -> Array:
+    """Normalize each channel over all other axes.
+
+    It uses the batch's own statistics, or `mean` and `var` if both are given. `backward` treats
+    given ones as constants. These, `weight` and `bias` have one value for each channel along
+    `channel_axis`. The other arguments and the result are those of `layer_norm`.
+    """
+    norm = "batch_norm", channel_axis, 1, eps, 0.0
+    inputs = x, weight, bias, mask, None, mean, var, None
+    return ROUTES[type(x)](norm, inputs, out, backend, None, False)
+
+
+def batch_norm_forward(
+    x: Array,
+    weight: Array | None = None,
+    bias: Array | None = None,
+    *,
+    channel_axis: int = 1,
+    mean: Array | None = None,
+    var: Array | None = None,
+    eps: float = 1e-5,
+    mask: Array | None = None,
+    out: Array | None = None,
+    backend: Backend = None,
+) -> tuple[Array, Saved]:
+    """`batch_norm`, returning `(y, saved)` for `backward`."""
+    norm = "batch_norm", channel_axis, 1, eps, 0.0
+    inputs = x, weight, bias, mask, None, mean, var, None
+    return ROUTES[type(x)](norm, inputs, out, backend, None, True)
+
+
+def group_norm(
+    x: Array,
+    groups: int,
+    weight: Array | None = None,
+    bias: Array | None = None,
+    *,
+    channel_axis: int = 1,
+    eps: float = 1e-5,
+    mask: Array | None = None,
+    out: Array | None = None,
+    backend: Backend = None,
+) -> Array:
+    """Normalize each example's groups of channels over those channels and the spatial axes.
+
+    Axis 0 is the batch. `groups` must divide the number of channels along `channel_axis`, and
+    `weight` and `bias` have one value for each channel. The other arguments and the result are
+    those of `layer_norm`.
+    """
+    norm = "group_norm", channel_axis, groups, eps, 0.0
+    inputs = x, weight, bias, mask, None, None, None, None
+    return ROUTES[type(x)](norm, inputs, out, backend, None, False)
+
+
+def group_norm_forward(
+    x: Array,
+    groups: int,
+    weight: Array | None = None,
+    bias: Array | None = None,
+    *,
+    channel_axis: int = 1,
+    eps: float = 1e-5,
+    mask: Array | None = None,
+    out: Array | None = None,
+    backend: Backend = None,
+) -> tuple[Array, Saved]:
+    """`group_norm`, returning `(y, saved)` for `backward`."""
+    norm = "group_norm", channel_axis, groups, eps, 0.0
+    inputs = x, weight, bias, mask, None, None, None, None
+    return ROUTES[type(x)](norm, inputs, out, backend, None, True)
+
+
+def instance_norm(
+    x: Array,
+    weight: Array | None = None,
+    bias: Array | None = None,
+    *,
+    channel_axis: int = 1,
+    eps: float = 1e-5,
+    mask: Array | None = None,
+    out: Array | None = None,
+    backend: Backend = None,
+) -> Array:
+    """Normalize each channel of each example over the spatial axes.
+
+    This is `group_norm` with one channel in each group.
+    """
+    norm = "instance_norm", channel_axis, 1, eps, 0.0
+    inputs = x, weight, bias, mask, None, None, None, None
+    return ROUTES[type(x)](norm, inputs, out, backend, None, False)
+
+
+def instance_norm_forward(
+    x: Array,
+    weight: Array | None = None,
+    bias: Array | None = None,
+    *,
+    channel_axis: int = 1,
+    eps: float = 1e-5,
+    mask: Array | None = None,
+    out: Array | None = None,
+    backend: Backend = None,
+) -> tuple[Array, Saved]:
+    """`instance_norm`, returning `(y, saved)` for `backward`."""
+    norm = "instance_norm", channel_axis, 1, eps, 0.0
+    inputs = x, weight, bias, mask, None, None, None, None
+    return ROUTES[type(x)](norm, inputs, out, backend, None, True)
+
+
+def add_layer_norm(
+    x: Array,
+    residual: Array,
+    weight: Array | None = None,
+    bias: Array | None = None,
+    *,
+    dropout: float = 0.0,
+    seed: int | None = None,
+    axis: Axis = -1,
+    eps: float = 1e-5,
+    mask: Array | None = None,
+    out: Array | None = None,
+    backend: Backend = None,
+) -> tuple[Array, Array]:
+    """Add x to the residual and normalize the sum, in one pass over memory.
+
+    `total = residual + dropout(x)` and `y = layer_norm(total)`
+
+    A post-norm block goes on with y, and a pre-norm block carries the total as well. `dropout` is
+    the probability of zeroing an element; the others are scaled by `1 / (1 - dropout)`. One `seed`
+    drops the same elements on any thread count, layout and back end, and None draws a fresh one.
+    The other arguments are those of `layer_norm`.
+
+    Returns:
+        `(y, total)`. y has x's dtype, and the total the wider of x's and the residual's.
+    """
+    norm = "add_layer_norm", axis, 1, eps, dropout
+    inputs = x, weight, bias, mask, residual, None, None, None
+    return ROUTES[type(x)](norm, inputs, out, backend, seed, False)
+
+
+def add_layer_norm_forward(
+    x: Array,
+    residual: Array,
+    weight: Array | None = None,
+    bias: Array | None = None,
+    *,
+    dropout: float = 0.0,
+    seed: int | None = None,
+    axis: Axis = -1,
+    eps: float = 1e-5,
+    mask: Array | None = None,
+    out: Array | None = None,
+    backend: Backend = None,
+) -> tuple[tuple[Array, Array], Saved]:
+    """`add_layer_norm`, returning `((y, total), saved)` for `backward`."""
+    norm = "add_layer_norm", axis, 1, eps, dropout
+    inputs = x, weight, bias, mask, residual, None, None, None
+    return ROUTES[type(x)](norm, inputs, out, backend, seed, True)
+
+
+def add_rms_norm(
+    x: Array,
+    residual: Array,
+    weight: Array | None = None,
+    bias: Array | None = None,
+    *,
+    dropout: float = 0.0,
+    seed: int | None = None,
+    axis: Axis = -1,
+    eps: float = 1e-5,
+    mask: Array | None = None,
+    out: Array | None = None,
+    backend: Backend = None,
+) -> tuple[Array, Array]:
+    """`add_layer_norm`, with `rms_norm` as the norm."""
+    norm = "add_rms_norm", axis, 1, eps, dropout
+    inputs = x, weight, bias, mask, residual, None, None, None
+    return ROUTES[type(x)](norm, inputs, out, backend, seed, False)
+
+
+def add_rms_norm_forward(
+    x: Array,
+    residual: Array,
+    weight: Array | None = None,
+    bias: Array | None = None,
+    *,
+    dropout: float = 0.0,
+    seed: int | None = None,
+    axis: Axis = -1,
+    eps: float = 1e-5,
+    mask: Array | None = None,
+    out: Array | None = None,
+    backend: Backend = None,
+) -> tuple[tuple[Array, Array], Saved]:
+    """`add_rms_norm`, returning `((y, total), saved)` for `backward`."""
+    norm = "add_rms_norm", axis, 1, eps, dropout
+    inputs = x, weight, bias, mask, residual, None, None, None
+    return ROUTES[type(x)](norm, inputs, out, backend, seed, True)
+
+
+def backward(dy: Array, saved: Saved, dtotal: Array | None = None) -> Gradients:
+    """The gradients of a `_forward` call's inputs.
+
+    Args:
+        dy: The gradient of y.
+        saved: What the `_forward` call returned beside its result.
+        dtotal: After a fused add, the gradient that reaches the total by other ways than y.
+
+    Returns:
+        `g.x`, `g.weight`, `g.bias` and `g.residual`, each with its input's shape and dtype, or
+        None where that input was not given.
+    """
+    if not hasattr(saved, "backward") or hasattr(saved, "shape"):
+        raise TypeError(
+            f"saved is a {type(saved).__name__}: expected the second result of a _forward function"
+        )
+    return saved.backward(dy, dtotal)
