@@ -1,0 +1,46 @@
+"""Chooses the back ends that tests with a `backend` argument run on."""
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.contract.backends import BACKENDS
+
+pytest.register_assert_rewrite("tests.reference", "tests.contract.cases")
+
+# An example may have to compile a kernel, so none has a deadline.
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--backend",
+        action="append",
+        choices=list(BACKENDS),
+        help="run the contract suite on this back end; repeat for several",
+    )
+    parser.addoption("--huge", action="store_true", help="run the tests that need 10 GB of memory")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "large: has arrays too large for an emulated GPU")
+    config.addinivalue_line("markers", "smoke: the few contract tests that reach every kernel")
+
+
+def pytest_generate_tests(metafunc):
+    if "backend" not in metafunc.fixturenames:
+        return
+    names = metafunc.config.getoption("backend")
+    if names is None:
+        smoke = metafunc.definition.get_closest_marker("smoke") is not None
+        names = [name for name, kind in BACKENDS.items() if kind.runs_by_default(smoke)]
+    choices = [pytest.param(name, marks=BACKENDS[name].marks) for name in names]
+    metafunc.parametrize("backend", choices, indirect=True)
+
+
+@pytest.fixture
+def backend(request):
+    with BACKENDS[request.param]().running(request.node) as running:
+        yield running
