@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from functools import partial
@@ -82,6 +83,10 @@ class Arrays(ABC):
 
     def writable(self, array: Array) -> bool:
         return True
+
+    def threads(self) -> int:
+        """The most CPU threads that this library lets a call use."""
+        return sys.maxsize
 
     def stream(self) -> int:
         """The handle of the caller's current CUDA stream on this device."""

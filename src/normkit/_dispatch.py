@@ -16,7 +16,9 @@ from normkit._plan import Norm
 Route: TypeAlias = Callable[[Norm, tuple[Any, ...], Any, Any, Any, bool], Any]
 
 
-def run(arrays: Arrays, norm: Norm, inputs: tuple[Any, ...], out: Any, seed: Any, keep: bool) -> Any:
+def run(
+    arrays: Arrays, norm: Norm, inputs: tuple[Any, ...], out: Any, seed: Any, keep: bool
+) -> Any:
     operation, inputs = prepare(arrays, norm, inputs)
     if norm[0] == "moments":
         return operation.moments(inputs)
@@ -33,7 +35,9 @@ def check_backend(backend: Any, device: str) -> None:
         )
 
 
-def _host(norm: Norm, inputs: tuple[Any, ...], out: Any, backend: Any, seed: Any, keep: bool) -> Any:
+def _host(
+    norm: Norm, inputs: tuple[Any, ...], out: Any, backend: Any, seed: Any, keep: bool
+) -> Any:
     if backend is not None:
         if backend == "cuda":
             from normkit._staging import run_on_gpu

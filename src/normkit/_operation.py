@@ -248,7 +248,11 @@ class Operation:
     def _staged(self, inputs: tuple[Array, ...]) -> tuple[Array, ...]:
         plan = self.plan
         return tuple(
-            self._staged_mask(array) if index == MASK else self._copy(array, form) if copy else array
+            self._staged_mask(array)
+            if index == MASK
+            else self._copy(array, form)
+            if copy
+            else array
             for index, (array, form, copy) in enumerate(
                 zip(inputs, plan.forms, plan.copied, strict=True)
             )

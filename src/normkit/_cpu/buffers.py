@@ -7,12 +7,14 @@ block. That can happen in any thread and inside any other function here, so noth
 from __future__ import annotations
 
 import ctypes
-from functools import cache
+import math
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
-SMALLEST = 64 * 1024  # below this, malloc keeps freed memory itself
+_SMALLEST = 64 * 1024  # below this, malloc keeps freed memory itself
 MOST_IDLE = 2**30
 _ALWAYS_ALLOWED = 64 * 2**20
 _PAGE = 4096
@@ -60,9 +62,17 @@ class _Pool:
 _pool = _Pool()
 
 
-def lease_type(size: int) -> Any:
-    step = 1 << max(size.bit_length() - _SIZE_BITS, 0)
-    return _lease_type(-(-size // step) * step)
+def allocator(
+    shape: tuple[int, ...], dtype: np.dtype, strides: tuple[int, ...]
+) -> Callable[[], np.ndarray]:
+    """A function that returns new dense arrays of this form."""
+    size = math.prod(shape) * dtype.itemsize
+    if size >= _SMALLEST:
+        step = 1 << size.bit_length() - _SIZE_BITS
+        return partial(_recycled, _lease_type(-(-size // step) * step), shape, dtype, strides)
+    if list(strides) == sorted(strides, reverse=True) or size == 0:
+        return partial(np.empty, shape, dtype)
+    return partial(np.ndarray, shape, dtype, None, 0, strides)
 
 
 @cache
@@ -77,7 +87,7 @@ def _lease_type(size: int) -> Any:
     return Lease
 
 
-def recycled(kind: Any, shape: tuple[int, ...], dtype: np.dtype, strides: Any) -> np.ndarray:
+def _recycled(kind: Any, shape: tuple[int, ...], dtype: np.dtype, strides: Any) -> np.ndarray:
     block = _pool.take(kind._length_)
     lease = kind.from_address(block[0])
     lease.block = block

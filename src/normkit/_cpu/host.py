@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import math
 import sys
 from collections.abc import Callable, Hashable
-from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -72,13 +70,7 @@ class HostArrays(Arrays):
         return Form(array.shape, array.strides, native, plain)
 
     def allocator(self, form: Form) -> Callable[[], Array]:
-        shape, strides, dtype, _ = form
-        size = math.prod(shape) * dtype.itemsize
-        if size >= buffers.SMALLEST:
-            return partial(buffers.recycled, buffers.lease_type(size), shape, dtype, strides)
-        if list(strides) == sorted(strides, reverse=True) or size == 0:
-            return partial(np.empty, shape, dtype)
-        return partial(np.ndarray, shape, dtype, None, 0, strides)
+        return buffers.allocator(form.shape, form.dtype, form.strides)
 
     def empty(self, form: Form) -> Array:
         return self.allocator(form)()

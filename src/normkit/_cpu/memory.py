@@ -1,0 +1,150 @@
+"""Typed memory access for vector code."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from llvmlite import ir
+
+from normkit._backend import FLOAT32, FLOAT64, FLOATS
+from normkit._cpu import halves
+from normkit._cpu.machine import LANES, X86
+from normkit._cpu.vector import (
+    F32,
+    F64,
+    I8,
+    I16,
+    I32,
+    I64,
+    Lanes,
+    Value,
+    builder,
+    call,
+    constant,
+    either,
+    splat,
+    type_name,
+    when,
+)
+
+BYTE = np.dtype(np.uint8)
+_VOID = ir.VoidType()
+
+
+def stored_kind(dtype: np.dtype) -> ir.Type:
+    return {FLOAT64: F64, FLOAT32: F32, BYTE: I8}.get(dtype, I16)
+
+
+class Pointer:
+    """Indexed by `Lanes` it reads and writes vectors, and by a number scalars.
+
+    Reads give the type `kind`, and writes take any float type.
+    """
+
+    def __init__(self, base: ir.Value, dtype: np.dtype, kind: ir.Type | None = None) -> None:
+        self._base, self.dtype, self._stored = base, dtype, stored_kind(dtype)
+        self.kind = kind or self._stored
+
+    @classmethod
+    def at(cls, address: Value, dtype: np.dtype, kind: ir.Type | None = None) -> Pointer:
+        return cls(builder().inttoptr(address.ir, stored_kind(dtype).as_pointer()), dtype, kind)
+
+    @property
+    def address(self) -> Value:
+        return Value(builder().ptrtoint(self._base, I64))
+
+    @property
+    def present(self) -> Value:
+        return self.address != 0
+
+    def __add__(self, offset: Any) -> Pointer:
+        return Pointer(builder().gep(self._base, [constant(offset).ir]), self.dtype, self.kind)
+
+    def __getitem__(self, at: Any) -> Value:
+        place, size = self._place(at), self.dtype.itemsize
+        if isinstance(at, Lanes) and at.active is not None:
+            kind = ir.VectorType(self._stored, LANES)
+            name = f"llvm.masked.load.{type_name(kind)}.p0"
+            raw = Value(call(name, kind, place, I32(size), at.active.ir, kind(None)))
+        else:
+            raw = Value(builder().load(place, align=size))
+        return (halves.widen(raw, self.dtype) if self._stored == I16 else raw).to(self.kind)
+
+    def __setitem__(self, at: Any, value: Any) -> None:
+        self._store(at, self._raw(at, value))
+
+    def write(self, at: Lanes, value: Value, past_cache: Value) -> None:
+        """Store a vector. If `past_cache`, it must be aligned, and `fence` must follow."""
+        raw = self._raw(at, value)
+        if at.active is not None:
+            return self._store(at, raw)
+        for streaming in either(past_cache):
+            if streaming:
+                _barrier()  # or LLVM merges the two stores into an ordinary one
+                store = builder().store(raw, self._place(at), align=LANES * self.dtype.itemsize)
+                store.set_metadata("nontemporal", builder().module.add_metadata([I32(1)]))
+                _barrier()
+            else:
+                self._store(at, raw)
+
+    def prefetch(self, at: Lanes, level: int = 1, write: bool = False) -> None:
+        if at.active is None:
+            for lane in range(0, LANES, 64 // self.dtype.itemsize):
+                place = builder().bitcast((self + (at.start + lane))._base, I8.as_pointer())
+                call("llvm.prefetch.p0", _VOID, place, I32(int(write)), I32(4 - level), I32(1))
+
+    def _place(self, at: Any) -> ir.Value:
+        if not isinstance(at, Lanes):
+            return (self + at)._base
+        kind = ir.VectorType(self._stored, LANES)
+        return builder().bitcast((self + at.start)._base, kind.as_pointer())
+
+    def _raw(self, at: Any, value: Any) -> ir.Value:
+        value = constant(value, self.kind)
+        if isinstance(at, Lanes):
+            value = splat(value)
+        if self._stored == I16:
+            return halves.narrow(value, self.dtype).ir
+        return value.to(self._stored).ir
+
+    def _store(self, at: Any, raw: ir.Value) -> None:
+        place, size = self._place(at), self.dtype.itemsize
+        if isinstance(at, Lanes) and at.active is not None:
+            name = f"llvm.masked.store.{type_name(raw.type)}.p0"
+            call(name, _VOID, raw, place, I32(size), at.active.ir)
+        else:
+            builder().store(raw, place, align=size)
+
+
+class Table(NamedTuple):
+    """Rows of numbers, `pitch` apart."""
+
+    first: Pointer
+    pitch: Any
+
+    def row(self, number: Any) -> Pointer:
+        return self.first + number * self.pitch
+
+
+def typed(address: Value, code: Value, kind: ir.Type) -> Iterator[Pointer]:
+    """Compiles a `for` body for each float dtype. `code` indexes FLOATS at run time.
+
+    This keeps the dtypes of parameters from multiplying the number of kernels.
+    """
+    for number, dtype in enumerate(FLOATS):
+        with when(code == number):
+            yield Pointer.at(address, dtype, kind)
+
+
+def fence() -> None:
+    """Make stores past the cache visible to other threads."""
+    if X86:
+        call("llvm.x86.sse.sfence", _VOID)
+    else:
+        builder().fence("release")
+
+
+def _barrier() -> None:
+    builder().asm(ir.FunctionType(_VOID, []), "", "", [], side_effect=True)

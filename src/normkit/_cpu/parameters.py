@@ -1,0 +1,86 @@
+"""Weight and bias on their way into a kernel, and their gradients on the way out."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from normkit._backend import FLOAT64, FLOATS
+from normkit._cpu.job import Job, step
+from normkit._cpu.machine import LINE
+from normkit._cpu.memory import Pointer, typed
+from normkit._cpu.sums import Totals, sum_slices
+from normkit._cpu.vector import Lanes, Value, loop, minimum, short_vectors, vectors, when, where
+
+CHUNK = 1024  # channels that one task converts or finishes
+
+
+class Parameter(NamedTuple):
+    """Values in the compute dtype. An absent parameter is a stretch of ones or zeros."""
+
+    values: Pointer
+    present: Value
+
+    def starting(self, channel: Value) -> Pointer:
+        return self.values + where(self.present, channel, 0)
+
+    def vector(self, channel: Value, at: Lanes) -> Value:
+        return self.starting(channel + at.start)[Lanes(at.start * 0, at.active)]
+
+
+def scratch(job: Job) -> Value:
+    return (job.scratch + LINE - 1) & -LINE
+
+
+def _sources(job: Job) -> list[tuple[Value, Value, Value, Value]]:
+    """Address, dtype code, the address of a converted copy, and that of the stand-in."""
+    weight = job.weight, job.weight_code, scratch(job) + job.weight_copy, job.ones
+    if not job.variant.forward:
+        return [weight]
+    return [weight, (job.bias, job.bias_code, scratch(job) + job.bias_copy, job.zeros)]
+
+
+def readable(job: Job) -> tuple[Parameter, Parameter]:
+    """Weight and bias. Backward has no bias, and gets the weight twice."""
+    compute, found = job.variant.compute, []
+    for address, code, copy, stand_in in _sources(job):
+        place = where(code < 0, stand_in, where(code == FLOATS.index(compute), address, copy))
+        found.append(Parameter(Pointer.at(place, compute), code >= 0))
+    return found[0], found[-1]
+
+
+@step
+def convert(job: Job) -> None:
+    compute = job.variant.compute
+    for address, code, copy, _ in _sources(job):
+        for source in typed(address, code, job.real):
+            if source.dtype != compute and source.dtype.itemsize <= compute.itemsize:
+                for at in vectors(job.channels):
+                    Pointer.at(copy, compute)[at] = source[at]
+
+
+def wanted(job: Job) -> Value:
+    return (job.dweight | job.dbias) != 0
+
+
+def slot(job: Job, field: Any, number: Any) -> Totals:
+    start = Pointer.at(scratch(job) + job.slot_totals, FLOAT64)
+    totals = Totals.at(start, 2 * job.slots * job.slot_pitch, job.real)
+    return totals.shifted((2 * number + field) * job.slot_pitch)
+
+
+@step
+def finish(job: Job, chunk: Value, thread: Value) -> None:
+    """Merge the slots into dbias and dweight, rounding once."""
+    start = chunk * CHUNK
+    length = minimum(job.channels - start, CHUNK)
+    for field in loop(0, 2):
+        address = where(field == 0, job.dbias, job.dweight)
+        totals = slot(job, field, 0).shifted(start)
+        with when(address != 0):
+            for at in vectors(length):
+                totals.sums[at] = sum_slices(totals, at, job.slots, 2 * job.slot_pitch, job.real)
+            for target in typed(
+                address, where(field == 0, job.bias_code, job.weight_code), job.real
+            ):
+                for at in short_vectors(length):
+                    (target + start)[at] = totals.sums[at]

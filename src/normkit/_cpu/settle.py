@@ -1,0 +1,86 @@
+"""From sums of deviations to a statistic, or to a better scale and pivot for another attempt."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from normkit._cpu.formulas import COUNT, OFFSET, PIVOT, RSTD, SCALE
+from normkit._cpu.job import Job
+from normkit._cpu.memory import Table
+from normkit._cpu.vector import F32, F64, Lanes, Value, any_lane, constant, sqrt, when, where
+
+SAMPLE = -1  # the attempt that looks at a few elements to find the first pivot
+ATTEMPTS = 16  # a constant near the largest float takes the most, about half of these
+
+
+class _Range(NamedTuple):
+    step: float  # two steps of scale reach the largest and the smallest float
+    tiny: float  # a variance below this has lost bits to underflow
+    large: float  # products of two such numbers come near overflow
+
+
+_RANGES = {F32: _Range(2.0**56, 2.0**-90, 2.0**60), F64: _Range(2.0**384, 2.0**-900, 2.0**500)}
+
+
+def settle(job: Job, table: Table, sums: Table, at: Lanes, attempt: Value) -> Value:
+    """Returns whether any lane needs another attempt. The others keep their scale and pivot.
+
+    `sums` holds the sum of deviations, that of their squares and their number. The first two are
+    replaced by the rest of the mean and the variance.
+    """
+    step, tiny, _ = _RANGES[job.real]
+    scale, pivot = table.row(SCALE)[at].to(F64), table.row(PIVOT)[at].to(F64)
+    count = sums.row(2)[at]
+    share = 1 / where(count > 0, count, 1)
+    rest = where(job.center != 0, sums.row(0)[at] * share, 0)
+    square = sums.row(1)[at] * share
+    var = square - rest * rest
+    var = where(var < 0, 0, var)
+    spread = var + job.eps * scale * scale
+    finite = square < math.inf
+    rstd = where(finite, _reciprocal_root(spread), math.nan)
+    table.row(RSTD)[at], table.row(OFFSET)[at], table.row(COUNT)[at] = rstd, -rest * rstd, count
+    sums.row(0)[at], sums.row(1)[at] = rest, where(finite, var, math.nan)
+
+    shrink = ~finite & (scale > step**-2)
+    # Far from the mean, the variance is a difference of large numbers. Where the squares have
+    # underflowed, that test means nothing, and two moves are enough to land on a constant.
+    far = (2 * rest * rest >= var) & ((square >= tiny) | (attempt < 2))
+    better = (pivot + rest).to(job.real).to(F64)
+    move = finite & (better != pivot) & (far | (attempt == SAMPLE))
+    # Around a pivot that is not small, deviations that are not 0 cannot be tiny.
+    may_grow = (scale < 1) | ((abs(pivot) < 2.0**-10) & (scale < step**2) & (count > 0))
+    grow = finite & ~move & (spread < tiny) & may_grow & (attempt != SAMPLE)
+
+    again = any_lane((shrink | move | grow) & at.active) & (attempt < ATTEMPTS - 1)
+    with when(again):
+        factor = where(shrink, 1 / step, where(grow, step, constant(1, F64)))
+        table.row(SCALE)[at] = scale * factor
+        table.row(PIVOT)[at] = where(move, better, pivot) * factor
+    return again
+
+
+def adopt(job: Job, table: Table, at: Lanes, mean: Value, rest: Value, var: Value) -> None:
+    """Take a given mean and variance, which may be wider than the compute type."""
+    step, _, large = _RANGES[job.real]
+    rstd = _reciprocal_root(var + job.eps)
+    huge = (abs(mean) > large) | ((rstd < 1 / large) & (rstd > 0))
+    scale = where(huge, 1 / step, where(rstd > large, step, constant(1, F64)))
+    pivot = (mean * scale).to(job.real).to(F64)
+    table.row(SCALE)[at], table.row(PIVOT)[at], table.row(RSTD)[at] = scale, pivot, rstd / scale
+    table.row(OFFSET)[at] = ((pivot / scale - mean) - rest) * rstd
+    table.row(COUNT)[at] = 0
+
+
+def write_moments(moments: Table, table: Table, sums: Table, at: Lanes) -> None:
+    unscale, pivot = 1 / table.row(SCALE)[at].to(F64), table.row(PIVOT)[at].to(F64)
+    rest, var, count = (sums.row(field)[at] for field in range(3))
+    mean = pivot + rest
+    fields = count, mean * unscale, (rest - (mean - pivot)) * unscale, var * unscale * unscale
+    for number, field in enumerate(fields):
+        moments.row(number)[at] = field
+
+
+def _reciprocal_root(spread: Value) -> Value:
+    return where(spread == 0, 0, 1 / sqrt(spread))

@@ -1,0 +1,129 @@
+"""Sums whose error does not grow with their length.
+
+No more than CHAIN terms are added in a row in the compute type. Those sums go into float64
+totals, which are compensated where the compute type is float64 itself.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from normkit._backend import FLOAT64
+from normkit._cpu.machine import LANES
+from normkit._cpu.memory import Pointer
+from normkit._cpu.vector import (
+    F64,
+    Cell,
+    Lanes,
+    Value,
+    builder,
+    constant,
+    first_lanes,
+    fma,
+    lane_sum,
+    loop,
+    minimum,
+    splat,
+    when,
+    where,
+)
+
+CHAIN = 16
+# A term is a value, or two to be multiplied without rounding.
+Term: TypeAlias = Value | tuple[Value, Value]
+
+
+def plus(total: Value, term: Term) -> Value:
+    return fma(*term, total) if isinstance(term, tuple) else total + term
+
+
+class Totals(NamedTuple):
+    """An array of running totals."""
+
+    sums: Pointer
+    errors: Pointer | None
+
+    @classmethod
+    def at(cls, sums: Pointer, length: Any, kind: ir.Type) -> Totals:
+        return cls(sums, sums + length if kind == F64 else None)
+
+    @classmethod
+    def local(cls, length: int, kind: ir.Type) -> Totals:
+        slots = cgutils.alloca_once(builder(), ir.ArrayType(F64, 2 * length))
+        return cls.at(Pointer(builder().bitcast(slots, F64.as_pointer()), FLOAT64), length, kind)
+
+    def shifted(self, offset: Any) -> Totals:
+        return Totals(self.sums + offset, self.errors and self.errors + offset)
+
+    def get(self, at: Any) -> Value:
+        return self.sums[at] if self.errors is None else self.sums[at] - self.errors[at]
+
+    def set(self, at: Any, value: Any) -> None:
+        self.sums[at] = value
+        if self.errors is not None:
+            self.errors[at] = 0
+
+    def add(self, at: Any, value: Value, fresh: Value | None = None) -> None:
+        """If `fresh`, the total starts anew, which saves a pass to clear it."""
+        used = None if fresh is None else ~fresh
+        before, value = where(used, self.sums[at], 0), value.to(F64)
+        if self.errors is None:
+            self.sums[at] = before + value
+        else:
+            value = value - where(used, self.errors[at], 0)
+            self.sums[at] = after = before + value
+            self.errors[at] = (after - before) - value
+
+
+class Chains:
+    """Several vector sums of at most CHAIN terms each."""
+
+    def __init__(self, count: int, kind: ir.Type) -> None:
+        self._cells = [Cell(splat(constant(0, kind))) for _ in range(count)]
+
+    def add(self, terms: Sequence[Term]) -> None:
+        for cell, term in zip(self._cells, terms, strict=True):
+            cell.value = plus(cell.value, term)
+
+    @property
+    def values(self) -> list[Value]:
+        return [cell.value for cell in self._cells]
+
+
+def sum_run(
+    length: Value, count: int, kind: ir.Type, terms: Callable[[Lanes], Sequence[Term]]
+) -> list[Value]:
+    """`count` float64 sums along a run. Terms must be 0 in inactive lanes."""
+    ways = 2 if kind == F64 else 4  # independent chains, to hide the latency of an addition
+    stride, totals = ways * LANES, Totals.local(count, kind)
+    for field in range(count):
+        totals.set(field, 0)
+    for block in loop(0, length, CHAIN * stride):
+        size = minimum(length - block, CHAIN * stride)
+        strided, whole = block + (size & -stride), block + (size & -LANES)
+        chains = [Chains(count, kind) for _ in range(ways)]
+        for start in loop(block, strided, stride):
+            for way, chain in enumerate(chains):
+                chain.add(terms(Lanes(start + way * LANES)))
+        for start in loop(strided, whole, LANES):
+            chains[0].add(terms(Lanes(start)))
+        with when(whole < block + size):
+            chains[1].add(terms(first_lanes(whole, block + size - whole)))
+        for field, sums in enumerate(zip(*(chain.values for chain in chains), strict=True)):
+            pair = [a + b for a, b in zip(sums[::2], sums[1::2], strict=True)]
+            totals.add(field, lane_sum(sum(pair[1:], pair[0])))
+    return [totals.get(field) for field in range(count)]
+
+
+def sum_slices(totals: Totals, at: Any, count: Any, pitch: Any, kind: ir.Type) -> Value:
+    """The sum of `count` totals, `pitch` apart, in order. `at` is lanes or an index."""
+    merged = Totals.local(LANES, kind)
+    own = Lanes(constant(0)) if isinstance(at, Lanes) else 0
+    merged.set(own, totals.get(at))
+    for number in loop(1, count):
+        merged.add(own, totals.shifted(number * pitch).get(at))
+    return merged.get(own)

@@ -1,0 +1,97 @@
+"""Decides whether a call may use threads, such that the host process comes to no harm."""
+
+from __future__ import annotations
+
+import ctypes
+import multiprocessing
+import os
+import threading
+from pathlib import Path
+from typing import Any
+
+import numba
+
+from normkit import _checks
+from normkit._cpu.compile import compiled
+from normkit._cpu.team import TEAM_SIGNATURE, team
+
+_FORKED_WITHOUT_EXEC = 0x40  # in a Linux process's flags
+
+
+def _was_forked() -> bool:
+    """Whether this process is a fork, which matters even if normkit was imported after it."""
+    stat = Path("/proc/self/stat")
+    if stat.exists():
+        return bool(int(stat.read_bytes().rpartition(b")")[2].split()[6]) & _FORKED_WITHOUT_EXEC)
+    is_child = multiprocessing.parent_process() is not None
+    return is_child and multiprocessing.get_start_method() != "spawn"
+
+
+class _Threads:
+    def __init__(self) -> None:
+        self.cap: int = numba.config.NUMBA_NUM_THREADS
+        # OpenMP's threads do not survive a fork, and a child that waits for them hangs or dies.
+        self.usable = not _was_forked()
+        # One call at a time gets the threads. Others run serially rather than wait.
+        self.lock = threading.Lock()
+        self.address = 0
+        self._team: Any = None
+
+    def start(self) -> int:
+        """The team's address, or 0 if calls must stay serial. The caller holds the lock."""
+        openmp = _openmp()
+        openmp_threads = openmp and openmp.omp_get_max_threads()
+        start_method = multiprocessing.get_start_method(allow_none=True)
+        try:
+            numba.get_num_threads()  # starts the threading layer, which changes both settings
+        finally:
+            multiprocessing.set_start_method(start_method, force=True)
+            if openmp:
+                openmp.omp_set_num_threads(openmp_threads)
+        layer = numba.threading_layer()
+        if layer == "workqueue":  # it aborts the process if any other thread uses it meanwhile
+            self.usable = False
+            return 0
+        if layer == "omp" and hasattr(openmp, "omp_pause_resource_all"):
+            # Without this, other users of OpenMP, such as PyTorch, hang in a forked child.
+            os.register_at_fork(before=lambda: openmp.omp_pause_resource_all(1))
+        self._team = compiled(numba.cfunc, team, TEAM_SIGNATURE, parallel=True, error_model="numpy")
+        self.address = self._team.address
+        return self.address
+
+    def forked(self) -> None:
+        self.usable = False
+
+
+def _openmp() -> Any:
+    """The GNU OpenMP runtime that Numba binds to, if any. One that is already global wins."""
+    try:
+        from numba.np.ufunc import omppool
+    except ImportError:
+        return None
+    if omppool.openmp_vendor != "GNU":
+        return None
+    loaded = ctypes.CDLL(None)
+    return loaded if hasattr(loaded, "GOMP_parallel") else ctypes.CDLL(omppool.__file__)
+
+
+THREADS = _Threads()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=THREADS.forked)
+
+
+def set_num_threads(count: int) -> None:
+    """Cap the threads that a CPU call uses. No other library's setting changes.
+
+    Results are the same, bit for bit, for any count. Numba's own limit, `NUMBA_NUM_THREADS`, is
+    the default and the most that takes effect.
+    """
+    count = _checks.integer("count", count)
+    if count < 1:
+        raise ValueError(f"count must be at least 1, got {count}")
+    THREADS.cap = min(count, numba.config.NUMBA_NUM_THREADS)
+
+
+def get_num_threads() -> int:
+    """The most threads that a CPU call may use."""
+    return THREADS.cap

@@ -1,0 +1,287 @@
+"""Vector arithmetic and control flow for Numba intrinsics, written as ordinary Python.
+
+Code that uses this module runs once, while Numba compiles, and each operation emits its LLVM
+instruction. So a Python `if` chooses what is compiled, and `when`, `either` and `loop` compile to
+branches. A variable that changes in a loop or branch must be a `Cell`.
+
+Explicit vectors need no fastmath, and fix the order of every sum.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from normkit._cpu.machine import LANES
+
+BOOL, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
+F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
+
+_builders: list[ir.IRBuilder] = []  # Numba compiles under one global lock
+
+
+@contextmanager
+def emitting(target: ir.IRBuilder) -> Iterator[None]:
+    _builders.append(target)
+    try:
+        yield
+    finally:
+        _builders.pop()
+
+
+def builder() -> ir.IRBuilder:
+    return _builders[-1]
+
+
+def _arithmetic(floats: str, integers: str, swap: bool = False) -> Callable[[Any, Any], Value]:
+    def operate(left: Any, right: Any) -> Value:
+        a, b = _alike(*((right, left) if swap else (left, right)))
+        return Value(getattr(builder(), floats if a.is_float else integers)(a.ir, b.ir))
+
+    return operate
+
+
+def _comparison(symbol: str) -> Callable[[Any, Any], Any]:
+    def compare(left: Any, right: Any) -> Value:
+        a, b = _alike(left, right)
+        emit = builder()
+        if not a.is_float:  # 64-bit integers are indices; narrower ones are raw bits
+            method = emit.icmp_signed if a.kind == I64 else emit.icmp_unsigned
+        else:
+            method = emit.fcmp_unordered if symbol == "!=" else emit.fcmp_ordered
+        return Value(method(symbol, a.ir, b.ir))
+
+    return compare
+
+
+class Value:
+    """A scalar, or a vector of LANES of them. Scalars and Python numbers broadcast."""
+
+    __array_ufunc__ = None
+
+    def __init__(self, value: ir.Value) -> None:
+        self.ir = value
+        self.is_vector = isinstance(value.type, ir.VectorType)
+        self.kind = value.type.element if self.is_vector else value.type
+        self.is_float = not isinstance(self.kind, ir.IntType)
+
+    __add__ = __radd__ = _arithmetic("fadd", "add")
+    __mul__ = __rmul__ = _arithmetic("fmul", "mul")
+    __sub__, __rsub__ = _arithmetic("fsub", "sub"), _arithmetic("fsub", "sub", swap=True)
+    __truediv__, __rtruediv__ = _arithmetic("fdiv", ""), _arithmetic("fdiv", "", swap=True)
+    __floordiv__, __mod__ = _arithmetic("", "udiv"), _arithmetic("", "urem")
+    __and__ = __rand__ = _arithmetic("", "and_")
+    __or__ = __ror__ = _arithmetic("", "or_")
+    __xor__ = _arithmetic("", "xor")
+    __lshift__, __rshift__ = _arithmetic("", "shl"), _arithmetic("", "lshr")
+    __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
+    __eq__, __ne__ = map(_comparison, ("==", "!="))
+
+    def __neg__(self) -> Value:
+        return Value(builder().fneg(self.ir)) if self.is_float else 0 - self
+
+    def __invert__(self) -> Value:
+        return Value(builder().not_(self.ir))
+
+    def __abs__(self) -> Value:
+        return _llvm("fabs", self)
+
+    def __bool__(self) -> bool:
+        raise TypeError("a value is not known while compiling: use when() or where()")
+
+    def to(self, kind: ir.Type) -> Value:
+        """The same number in another type."""
+        if kind == self.kind:
+            return self
+        emit = builder()
+        if self.is_float:
+            convert = emit.fpext if _bits(kind) > _bits(self.kind) else emit.fptrunc
+        elif not isinstance(kind, ir.IntType):
+            convert = emit.sitofp
+        else:
+            convert = emit.zext if _bits(kind) > _bits(self.kind) else emit.trunc
+        return Value(convert(self.ir, self._shaped(kind)))
+
+    def view(self, kind: ir.Type) -> Value:
+        """The same bits in another type."""
+        return Value(builder().bitcast(self.ir, self._shaped(kind)))
+
+    def _shaped(self, kind: ir.Type) -> ir.Type:
+        return ir.VectorType(kind, LANES) if self.is_vector else kind
+
+
+def _bits(kind: ir.Type) -> int:
+    return kind.width if isinstance(kind, ir.IntType) else {F16: 16, F32: 32, F64: 64}[kind]
+
+
+def type_name(kind: ir.Type) -> str:
+    """How LLVM spells a type in the name of an intrinsic."""
+    if isinstance(kind, ir.VectorType):
+        return f"v{kind.count}{type_name(kind.element)}"
+    return f"{'i' if isinstance(kind, ir.IntType) else 'f'}{_bits(kind)}"
+
+
+def constant(number: Any, kind: ir.Type = I64) -> Value:
+    if isinstance(number, Value):
+        return number
+    return Value(kind(int(number) if isinstance(kind, ir.IntType) else float(number)))
+
+
+def splat(value: Value) -> Value:
+    if value.is_vector:
+        return value
+    kind = ir.VectorType(value.kind, LANES)
+    if isinstance(value.ir, ir.Constant):
+        return Value(kind([value.ir] * LANES))
+    first = builder().insert_element(kind(ir.Undefined), value.ir, I32(0))
+    return Value(builder().shuffle_vector(first, first, ir.VectorType(I32, LANES)(None)))
+
+
+def _alike(*operands: Any) -> list[Value]:
+    kind = next((operand.kind for operand in operands if isinstance(operand, Value)), I64)
+    values = [constant(operand, kind) for operand in operands]
+    return list(map(splat, values)) if any(value.is_vector for value in values) else values
+
+
+def call(name: str, result: ir.Type, *arguments: ir.Value) -> Any:
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    function = cgutils.get_or_insert_function(builder().module, signature, name)
+    return builder().call(function, arguments)
+
+
+def _llvm(name: str, *operands: Any) -> Value:
+    arguments = [value.ir for value in _alike(*operands)]
+    kind = arguments[0].type
+    return Value(call(f"llvm.{name}.{type_name(kind)}", kind, *arguments))
+
+
+def fma(a: Any, b: Any, c: Any) -> Value:
+    return _llvm("fmuladd", a, b, c)
+
+
+def sqrt(value: Value) -> Value:
+    return _llvm("sqrt", value)
+
+
+def where(condition: Value | None, yes: Any, no: Any) -> Any:
+    """A condition of None is always true."""
+    if condition is None:
+        return yes
+    a, b = _alike(yes, no)
+    if condition.is_vector:
+        a, b = splat(a), splat(b)
+    return Value(builder().select(condition.ir, a.ir, b.ir))
+
+
+def minimum(a: Any, b: Any) -> Value:
+    return where(a < b, a, b)
+
+
+def any_lane(flags: Value) -> Value:
+    return Value(builder().bitcast(flags.ir, ir.IntType(LANES))) != 0
+
+
+def lane_sum(vector: Value) -> Value:
+    emit, value, width = builder(), vector.ir, LANES
+    while width > 1:
+        width //= 2
+        picks = (ir.VectorType(I32, width)(list(range(k, k + width))) for k in (0, width))
+        value = emit.fadd(*(emit.shuffle_vector(value, value, pick) for pick in picks))
+    return Value(emit.extract_element(value, I32(0)))
+
+
+def lane_numbers() -> Value:
+    return Value(ir.VectorType(I32, LANES)(list(range(LANES))))
+
+
+class Cell:
+    """A variable."""
+
+    def __init__(self, first: Any) -> None:
+        first = constant(first)
+        self._kind, self._slot = first.kind, cgutils.alloca_once(builder(), first.ir.type)
+        self.value = first
+
+    @property
+    def value(self) -> Value:
+        return Value(builder().load(self._slot))
+
+    @value.setter
+    def value(self, new: Any) -> None:
+        builder().store(constant(new, self._kind).ir, self._slot)
+
+
+def when(condition: Value) -> Any:
+    """`with when(condition):` is an `if` at run time."""
+    return builder().if_then(condition.ir)
+
+
+def either(condition: Value) -> Iterator[bool]:
+    """Compiles a `for` body twice: as the branch for True, and as that for False."""
+    with builder().if_else(condition.ir) as branches:
+        for taken, branch in zip((True, False), branches, strict=True):
+            with branch:
+                yield taken
+
+
+def repeat(condition: Callable[[], Value]) -> Iterator[None]:
+    """`for _ in repeat(condition):` is a `while` at run time."""
+    emit = builder()
+    head, body, end = (emit.append_basic_block(name) for name in ("while", "do", "done"))
+    emit.branch(head)
+    emit.position_at_end(head)
+    emit.cbranch(condition().ir, body, end)
+    emit.position_at_end(body)
+    yield
+    emit.branch(head).set_metadata("llvm.loop", _as_written(emit.module))
+    emit.position_at_end(end)
+
+
+def _as_written(module: ir.Module) -> ir.MDValue:
+    """Loop metadata against unrolling and vectorizing, which would only add compile time."""
+    hints = [["llvm.loop.unroll.disable"], ["llvm.loop.isvectorized", I32(1)]]
+    operands = [module.add_metadata(hint) for hint in hints]
+    node = ir.MDValue(module, operands, name=str(len(module.metadata)))
+    node.operands = (node, *operands)
+    return node
+
+
+def loop(start: Any, stop: Any, step: Any = 1) -> Iterator[Value]:
+    counter = Cell(start)
+    for _ in repeat(lambda: counter.value < stop):
+        index = counter.value
+        yield index
+        counter.value = index + step
+
+
+class Lanes(NamedTuple):
+    """The place of a vector in a run: LANES elements from `start`, or only the active ones."""
+
+    start: Value
+    active: Value | None = None
+
+    def shifted(self, offset: Any) -> Lanes:
+        return Lanes(self.start + offset, self.active)
+
+
+def first_lanes(start: Value, count: Value) -> Lanes:
+    return Lanes(start, lane_numbers() < count.to(I32))
+
+
+def vectors(length: Value) -> Iterator[Lanes]:
+    """Compiles a `for` body twice: for the whole vectors of a run, and for its tail."""
+    whole = length & -LANES
+    for start in loop(0, whole, LANES):
+        yield Lanes(start)
+    with when(whole < length):
+        yield first_lanes(whole, length - whole)
+
+
+def short_vectors(length: Value) -> Iterator[Lanes]:
+    """As `vectors`, with half the code and a little slower: for work outside the hot loops."""
+    for start in loop(0, length, LANES):
+        yield first_lanes(start, minimum(length - start, LANES))
