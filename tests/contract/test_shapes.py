@@ -206,28 +206,50 @@ def test_bits_repeat(backend, call):
         assert_same_bits(first[name], second[name])
 
 
-@pytest.mark.large
-@every([call("layer", 1021, 1031), call("batch", 1021, 1031), call("batch", 3, 7, 50_021)])
-def test_more_than_2_31_elements(backend, call, request):
-    """Copies of one block have its statistics. Its odd size shows up an index that wraps."""
-    if not request.config.getoption("huge"):
-        pytest.skip("needs --huge")
-    block = draw(call, np.float16)
+def check_copies(backend, block, elements):
+    """Copies of one block have its statistics, so a small reference serves a vast array."""
     block.dy = block.x
     expected = block.expected()
-    copies = 2**31 // block.x.size + 2
+    copies, length = elements // block.x.size + 2, len(block.x)
     x = backend.put(np.concatenate([block.x] * copies))
-    arguments = block.arguments(backend) | {"x": x}
 
-    def check_copies(name, result):
+    def check(name, result):
         for copy in (0, copies // 2, copies - 2, copies - 1):
-            part = result[copy * call.shape[0] : (copy + 1) * call.shape[0]]
-            assert_within_bounds(expected, **{name: backend.get(part)})
+            part = backend.get(result[copy * length : (copy + 1) * length])
+            assert_within_bounds(expected, **{name: part})
 
-    y, saved = backend.call(f"{call.norm}_forward", **arguments)
-    check_copies("y", y)
+    y, saved = backend.call(f"{block.norm}_forward", **block.arguments(backend) | {"x": x})
+    check("y", y)
     del y
     g = backend.backward(x, saved)
-    check_copies("dx", g.x)
+    check("dx", g.x)
     dweight, dbias = backend.get(g.weight) / copies, backend.get(g.bias) / copies
     assert_within_bounds(expected, dweight=dweight, dbias=dbias)
+
+
+# Their odd sizes show up an index that wraps, and leave most rows unaligned.
+BLOCKS = [call("layer", 101, 1031), call("batch", 101, 1031), call("batch", 3, 7, 5003)]
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@every(
+    [
+        *BLOCKS,
+        call("layer", 64, 1024),
+        call("layer", 1, 37, 2003, axis=1),
+        call("group", 1, 12, 9001, groups=3),
+        call("group", 1, 2003, 48, groups=3, channel_axis=-1),
+    ]
+)
+def test_larger_than_the_caches(backend, call, dtype):
+    block = draw(call, dtype)
+    check_copies(backend, block, 2**27 // block.x.itemsize)
+
+
+@pytest.mark.large
+@every(BLOCKS)
+def test_more_than_2_31_elements(backend, call, request):
+    if not request.config.getoption("huge"):
+        pytest.skip("needs --huge")
+    check_copies(backend, draw(call, np.float16), 2**31)
