@@ -127,7 +127,7 @@ class Run:
 
     def input_gradient(self, at: Lanes, statistic: Statistic, weight: Value) -> Value:
         self._prefetch(at, self.job.x, self.job.dy)
-        centred = fma((self.job.dy + self.start)[at], weight, -statistic.mean_g)
+        centred = (self.job.dy + self.start)[at] * weight - statistic.mean_g
         h = statistic.normalized(self.x[at])
         # Constant statistics make the gradient independent of x, even of a NaN in it.
         slope = where(statistic.mean_gh == 0, centred, fma(h, -statistic.mean_gh, centred))

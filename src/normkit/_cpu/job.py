@@ -81,6 +81,11 @@ class Job:
         setattr(self, name, value)
         return value
 
+    def raise_flag(self, name: str, condition: Value) -> None:
+        """Set a word for the caller. Threads may race, as they all store the same."""
+        with when(condition):
+            builder().store(I64(1), _word(self._words, self._names.index(name)))
+
     def _typed(self, name: str, word: Value) -> Value | Pointer:
         if name in _LIKE_X:
             return Pointer.at(word, self.variant.dtype, self.real)

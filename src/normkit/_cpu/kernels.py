@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numba
@@ -15,6 +15,7 @@ from normkit._cpu import buffers, passes
 from normkit._cpu.compile import OPTIONS, compiled
 from normkit._cpu.job import JobType, pack
 from normkit._cpu.machine import LINE
+from normkit._cpu.rescue import rescue
 from normkit._cpu.schedule import SEGMENT, Variant, ceiling, schedule
 from normkit._cpu.threads import THREADS
 
@@ -23,9 +24,9 @@ _SPLIT_COST = 8192  # starting the threads for a unit, in elements
 
 
 @cache
-def _entry(variant: Variant) -> Callable[[tuple[Any, ...]], None]:
+def _entry(variant: Variant) -> Callable[[tuple[Any, ...]], int]:
     function = passes.forward if variant.forward else passes.backward
-    signature = numba.void(JobType(variant))
+    signature = numba.int64(JobType(variant))
     options = {"nogil": True, "no_cfunc_wrapper": True, **OPTIONS}
     return compiled(numba.njit, function, signature, **options).get_overload(signature)
 
@@ -43,6 +44,7 @@ class _Pass:
         variant, self._settings = schedule(problem, forward)
         self._entry, self._packed = _entry(variant), pack(self._settings)
         self._ones, self._zeros = stand_ins(problem.compute)
+        self._problem = problem
         self._size = problem.layout.size
         self._most_threads = self._size * (1 if forward else 2) // _THREAD_WORK
         self._new_scratch = self._allocator(1)
@@ -50,8 +52,18 @@ class _Pass:
 
     def run(self, arrays: Arrays, buffers: tuple[Array, ...], seed: int) -> None:
         addresses = arrays.addresses(buffers)
+        if self._most_threads > 1:
+            alarm = self._launch(min(THREADS.cap, arrays.threads()), seed, addresses)
+        else:
+            scratch = self._new_scratch()
+            alarm = self._entry(
+                (self._packed, addresses, scratch, self._ones, self._zeros, 0, 1, 0, seed)
+            )
+        if alarm:
+            rescue(self._problem, partial(self._launch, 1, seed), addresses, alarm)
+
+    def _launch(self, cap: int, seed: int, addresses: tuple[Any, ...]) -> int:
         if self._most_threads > 1 and THREADS.usable:
-            cap = min(THREADS.cap, arrays.threads())
             threads, split, new_scratch = self._teams.get(cap) or self._share(cap)
             if threads > 1 and THREADS.lock.acquire(False):
                 try:
@@ -62,7 +74,7 @@ class _Pass:
                         )
                 finally:
                     THREADS.lock.release()
-        self._entry(
+        return self._entry(
             (self._packed, addresses, self._new_scratch(), self._ones, self._zeros, 0, 1, 0, seed)
         )
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 from normkit._backend import FLOAT64, FLOATS
@@ -9,7 +10,17 @@ from normkit._cpu.job import Job, step
 from normkit._cpu.machine import LINE
 from normkit._cpu.memory import Pointer, typed
 from normkit._cpu.sums import Totals, sum_slices
-from normkit._cpu.vector import Lanes, Value, loop, minimum, short_vectors, vectors, when, where
+from normkit._cpu.vector import (
+    Lanes,
+    Value,
+    any_lane,
+    loop,
+    minimum,
+    short_vectors,
+    vectors,
+    when,
+    where,
+)
 
 CHUNK = 1024  # channels that one task converts or finishes
 
@@ -78,7 +89,9 @@ def finish(job: Job, chunk: Value, thread: Value) -> None:
         totals = slot(job, field, 0).shifted(start)
         with when(address != 0):
             for at in vectors(length):
-                totals.sums[at] = sum_slices(totals, at, job.slots, 2 * job.slot_pitch, job.real)
+                total = sum_slices(totals, at, job.slots, 2 * job.slot_pitch, job.real)
+                totals.sums[at] = total
+                job.raise_flag("huge", any_lane(~(abs(total) < math.inf)))
             for target in typed(
                 address, where(field == 0, job.bias_code, job.weight_code), job.real
             ):

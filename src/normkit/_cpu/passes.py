@@ -11,6 +11,7 @@ from normkit._cpu.compile import OPTIONS
 from normkit._cpu.job import Job, step
 from normkit._cpu.parameters import CHUNK, convert, finish
 from normkit._cpu.planes import Planes
+from normkit._cpu.rescue import HUGE, TINY
 from normkit._cpu.rows import Rows
 from normkit._cpu.settle import ATTEMPTS, SAMPLE
 from normkit._cpu.team import fence_stores, share
@@ -20,13 +21,14 @@ from normkit._cpu.vector import Value
 _FAMILIES = {"rows": Rows, "planes": Planes, "columns": Columns, "across": Across}
 
 
-def forward(job: Any) -> None:
+def forward(job: Any) -> int:
     convert(job)
     share(job.team, 1 if job.split else job.threads, job.units, _forward_unit, (job,))
     fence_stores()
+    return 0
 
 
-def backward(job: Any) -> None:
+def backward(job: Any) -> int:
     convert(job)
     tasks = job.slots * job.owners
     share(job.team, 1 if job.split else job.threads, tasks, _backward_units, (job,))
@@ -34,6 +36,7 @@ def backward(job: Any) -> None:
         threads = job.threads if job.slots * job.channels > 32 * CHUNK else 1
         share(job.team, threads, (job.channels + CHUNK - 1) // CHUNK, finish, (job,))
     fence_stores()
+    return job.huge * HUGE + job.tiny * TINY
 
 
 @njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)
@@ -62,8 +65,7 @@ def _backward_units(job: Any, task: int, worker: int) -> None:
     stop = min(unit + reach, job.units)
     while unit < stop:
         _restore(job, unit, worker)
-        if job.given_code < 0 or job.dweight | job.dbias:
-            share(job.team, threads, job.parts, _sum_gradients, (job, unit, worker))
+        share(job.team, threads, job.parts, _sum_gradients, (job, unit, worker))
         _average_gradients(job, unit, worker)
         if job.dx:
             share(job.team, threads, job.parts, _differentiate, (job, unit, worker))

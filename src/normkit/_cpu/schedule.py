@@ -76,6 +76,9 @@ class Settings:
     write_ahead: int = 0
     past_cache: int = 0
 
+    huge: int = 0  # set by backward where dy * weight is near the ends of the float range
+    tiny: int = 0
+
     # Scratch memory: pitches in elements, then offsets in bytes. A worker's are from its own start.
     table_pitch: int = 0
     sums_pitch: int = 0
@@ -201,7 +204,7 @@ def _cut_columns(s: Settings, read: int, sum_rows: float, foldable: bool) -> Non
 
 
 def _sample_step(count: int) -> int:
-    """A step that shares no factor with the count, so samples fall on different places of images."""
+    """It shares no factor with the count, so that samples fall on different places of images."""
     return next(n for n in range(count // SAMPLES, 0, -1) if math.gcd(n, count) == 1)
 
 

@@ -82,5 +82,16 @@ def write_moments(moments: Table, table: Table, sums: Table, at: Lanes) -> None:
         moments.row(number)[at] = field
 
 
+def check_gradient_range(job: Job, table: Table, sums: Table, at: Lanes) -> None:
+    """Flag sums of g and g * h that suggest an overflow, or an underflow that rstd would expose."""
+    _, tiny, _ = _RANGES[job.real]
+    size = abs(sums.row(0)[at]) + abs(sums.row(1)[at])
+    rstd = table.row(RSTD)[at].to(F64) * table.row(SCALE)[at].to(F64)
+    # A sum of exactly 0 nearly always comes from a dy of 0.
+    small = (size < tiny) & (rstd > where(size > 0, 1, constant(2**20, F64)))
+    job.raise_flag("huge", any_lane(~(size < 1 / tiny) & at.active))
+    job.raise_flag("tiny", any_lane(small & at.active))
+
+
 def _reciprocal_root(spread: Value) -> Value:
     return where(spread == 0, 0, 1 / sqrt(spread))

@@ -130,6 +130,8 @@ class Unit(ABC):
         job = self.job
         self._merge_parts(2, job.parts)
         self.weigh_sums()
+        for at in short_vectors(self.count):
+            settle.check_gradient_range(job, self.table, self.merged, at)
         for given in either(job.given_code >= 0):
             for at in short_vectors(self.count):
                 if given:
