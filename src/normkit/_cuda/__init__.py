@@ -1,0 +1,50 @@
+"""The CUDA back end. Importing this package touches neither numba-cuda nor the driver."""
+
+from __future__ import annotations
+
+from functools import cache
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from normkit._arrays import Arrays
+    from normkit._backend import Array, Kernels, Problem
+    from normkit._cuda.arrays import StagingArrays
+
+
+def _require_extra() -> None:
+    if find_spec("numba_cuda") is None:
+        raise ImportError(
+            "normkit needs numba-cuda to run on a GPU: pip install 'normkit[cu13]', or "
+            "'normkit[cu12]' for a CUDA 12 driver"
+        )
+
+
+def kernels(problem: Problem, device: int) -> Kernels:
+    """The kernels for the GPU with this ordinal, for any `Arrays` whose memory is there."""
+    _require_extra()
+    from normkit._cuda.launch import CudaKernels, open_device
+
+    return CudaKernels(problem, open_device(device))
+
+
+@cache
+def _finder(kind: type) -> Any:
+    _require_extra()
+    from normkit._cuda.libraries import finder
+
+    return finder(kind)
+
+
+def arrays_of(x: Array) -> Arrays:
+    """The `Arrays` for a CuPy or Numba device array."""
+    return _finder(type(x))(x)  # type: ignore[arg-type]
+
+
+def staging() -> StagingArrays:
+    """Arrays on the current GPU, for `backend="cuda"` with NumPy input."""
+    _require_extra()
+    from normkit._cuda.arrays import staging_on
+    from normkit._cuda.launch import open_device
+
+    return staging_on(open_device(None))

@@ -1,0 +1,148 @@
+"""What a kernel is compiled for, and the arguments that all kernels share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from normkit import _dropout
+from normkit._backend import FLOAT32, FLOAT64, Problem
+from normkit._cuda.language import Tile, constant
+
+# Plain sums in the compute dtype stop at this many terms, which keeps them inside the bounds.
+CHAIN = 16
+
+
+class Forward(NamedTuple):
+    x: Any
+    weight: Any
+    bias: Any
+    mask: Any
+    residual: Any
+    mean: Any
+    var: Any
+    mean_rest: Any
+    y: Any
+    total: Any
+    stats: Any
+    moments: Any
+    scratch: Any
+    seed: Any
+
+
+class Backward(NamedTuple):
+    dy: Any
+    x: Any
+    weight: Any
+    mask: Any
+    stats: Any
+    dtotal: Any
+    means: Any
+    dx: Any
+    dresidual: Any
+    dweight: Any
+    dbias: Any
+    scratch: Any
+    seed: Any
+
+
+class Copy(NamedTuple):
+    x: Any
+    y: Any
+    scratch: Any
+    seed: Any
+
+
+# The buffers of x's size.
+STREAMED = frozenset({"x", "residual", "y", "total", "dy", "dtotal", "dx", "dresidual"})
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A kernel and its compile-time constants. Whatever it ignores keeps its default."""
+
+    build: Callable[[Variant], Any]
+    buffers: Any  # Forward, Backward or Copy
+    compute: np.dtype
+    chunks: int = 1
+    lanes: int = 1
+    dtype: np.dtype = FLOAT32
+    weight: np.dtype = FLOAT32
+    bias: np.dtype = FLOAT32
+    given: np.dtype = FLOAT32
+    result: np.dtype | None = None  # of y, if not x's
+    mask_lanes: int = 0  # 0 without a mask, 1 if it is constant over a chunk, else `lanes`
+    add: bool = False
+    options: frozenset[str] = frozenset()
+    bounds: tuple[int, int] = (512, 1)  # most threads, and blocks of that size on a multiprocessor
+
+    def pointer_dtype(self, name: str) -> np.dtype:
+        if name in STREAMED:
+            return self.result if name == "y" and self.result is not None else self.dtype
+        return {
+            "weight": self.weight,
+            "dweight": self.weight,
+            "bias": self.bias,
+            "dbias": self.bias,
+            "mean": self.given,
+            "var": self.given,
+            "mask": np.dtype(bool),
+            "stats": self.compute,
+            "scratch": self.compute,
+        }.get(name, FLOAT64)
+
+    def full(self, value: float, lanes: int = 1, chunks: int = 1) -> Tile:
+        return constant(np.full((chunks, lanes), value), self.compute)
+
+    def chunk_numbers(self) -> Tile:
+        return constant(np.arange(self.chunks)[:, None], np.int32)
+
+
+def lane_numbers(lanes: int) -> Tile:
+    return constant(np.arange(max(lanes, 1)), np.int32)
+
+
+class Numbers(NamedTuple):
+    """A problem's scalars. The powers of two are shown for float32, and grow for float64."""
+
+    center: int
+    given: int
+    threshold: int  # of dropout
+    exact_eps: float
+    root_eps: float
+    eps: Any
+    gain: Any
+    tiny: Any  # 2^-100: a mean square below this has lost bits to underflow
+    up: Any  # 2^100: the scale that mends it
+    down: Any  # 2^-76: the scale at which no row's squares overflow
+    least_peak: Any  # 2^-32 and
+    most_peak: Any  # 2^48: values that peak between these need no scale
+    wide: Any  # 2^96: a spread beyond this, or its reciprocal, keeps a scale in `stats`
+    steep: Any  # 2^80: gradients beyond this are shrunk before they are summed
+    largest: Any
+
+    @classmethod
+    def of(cls, problem: Problem) -> Numbers:
+        limits = np.finfo(problem.compute)
+        top = limits.maxexp
+        powers = 28 - top, top - 28, -top // 2 - 12, -top // 4, 3 * top // 8, top - 32, top - 48
+        reals = problem.eps, _dropout.gain(problem.dropout), *(2.0**p for p in powers), limits.max
+        with np.errstate(over="ignore"):
+            return cls(
+                int(problem.center),
+                int(problem.given is not None),
+                _dropout.threshold(problem.dropout),
+                float(problem.eps),
+                float(problem.eps) ** 0.5,
+                *map(problem.compute.type, reals),
+            )
+
+
+class MaskSteps(NamedTuple):
+    batch: int
+    outer: int
+    channel: int
+    inner: int

@@ -1,0 +1,107 @@
+"""Teams: the threads that sum something together, and the index arithmetic that seats them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from normkit._cuda.language import (
+    Tile,
+    barrier,
+    device,
+    high_product,
+    maximum,
+    share,
+    shared,
+    thread,
+    warp_max,
+    warp_sum,
+)
+
+WARP = 32
+
+
+class Divisor(NamedTuple):
+    """A number with its fixed-point reciprocal, as a GPU has no integer division."""
+
+    value: int
+    factor: int
+    shift: int
+
+    @classmethod
+    def of(cls, value: int) -> Divisor:
+        shift = (value - 1).bit_length()
+        unsigned = -(-(1 << (63 + shift)) // value)
+        return cls(value, unsigned - (1 << 64), shift)
+
+
+@device
+def divide(tile: Tile, divisor: Divisor) -> tuple[Tile, Tile]:
+    quotient = high_product(tile, divisor.factor, divisor.shift)
+    return quotient, tile - quotient * divisor.value
+
+
+class Teams(NamedTuple):
+    """`spacing` teams of `size` threads interleave over a span, so that their loads coalesce.
+
+    A span is a power of two within a warp, or else the whole block.
+    """
+
+    spacing: int
+    size: int
+    span: Divisor
+    per_block: int
+    spacing_bits: int
+    warps: int  # in a span
+    mates: int  # the lane bits in which a team's members differ
+
+    @classmethod
+    def of(cls, spacing: int, size: int, threads: int) -> Teams:
+        span = spacing * size
+        mates = (min(span, WARP) - 1) & -spacing
+        bits = spacing.bit_length() - 1
+        return cls(spacing, size, Divisor.of(span), threads // size, bits, span // WARP, mates)
+
+
+@device
+def seat(teams: Teams, block: Tile) -> tuple[Tile, Tile]:
+    """This thread's team, counted over the grid, and its number in that team."""
+    span, rank = divide(thread(), teams.span)
+    team = span * teams.spacing + (rank & (teams.spacing - 1))
+    return block * teams.per_block + team, rank >> teams.spacing_bits
+
+
+@device
+def _add(a: Tile, b: Tile) -> Tile:
+    return a + b
+
+
+def _over_team(combine: Callable[..., Tile], over_warp: Callable[..., Tile]) -> Callable[..., Tile]:
+    @device
+    def reduce(teams: Teams, tile: Tile) -> Tile:
+        """Every member gets the same bits. All of a block's threads must call this together."""
+        tile = over_warp(tile, teams.mates)
+        if teams.warps > 1:
+            lane = thread() & (WARP - 1)
+            barrier()  # the last reduction may still be reading
+            share(0, (thread() >> 5) * teams.spacing + lane, lane < teams.spacing, tile)
+            barrier()
+            slots = teams.warps * teams.spacing
+            tile = shared(0, lane, lane < slots, tile)
+            first = WARP
+            while first < slots:
+                tile = combine(tile, shared(0, lane + first, lane + first < slots, tile))
+                first += WARP
+            tile = over_warp(tile, teams.mates)
+        return tile
+
+    return reduce
+
+
+team_sum = _over_team(_add, warp_sum)
+team_max = _over_team(maximum, warp_max)  # of magnitudes
+
+
+def shared_bytes(teams: Teams, tile_size: int, itemsize: int) -> int:
+    """The shared memory that reducing such tiles takes."""
+    return teams.warps * teams.spacing * (tile_size | 1) * itemsize if teams.warps > 1 else 0

@@ -1,0 +1,270 @@
+"""The primitives for a GPU. `simulated` says what each one means."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+from llvmlite import ir
+from numba.cuda import cgutils, types
+from numba.cuda.extending import register_jitable
+from numpy.typing import ArrayLike, DTypeLike
+
+from normkit._cuda.language.memory import (
+    as_stored,
+    fetch,
+    load,
+    present,
+    share,
+    shared,
+    store,
+    unpack,
+)
+from normkit._cuda.language.tiles import (
+    BOOL,
+    I1,
+    I32,
+    I64,
+    Constant,
+    Emitter,
+    TileType,
+    Value,
+    common_shape,
+    common_type,
+    indices,
+    primitive,
+)
+
+__all__ = [
+    "any_of",
+    "as_stored",
+    "barrier",
+    "block",
+    "cast",
+    "constant",
+    "device",
+    "fetch",
+    "fold_max",
+    "fold_sum",
+    "high_product",
+    "load",
+    "magnitude",
+    "maximum",
+    "present",
+    "reciprocal",
+    "rsqrt",
+    "share",
+    "shared",
+    "sqrt",
+    "stack",
+    "store",
+    "thread",
+    "unit_scale",
+    "unpack",
+    "unstack",
+    "warp_any",
+    "warp_max",
+    "warp_sum",
+    "where",
+]
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def device(function: Function) -> Function:
+    return register_jitable(forceinline=True)(function)
+
+
+def constant(values: ArrayLike, dtype: DTypeLike) -> Any:
+    return Constant(np.array(values, dtype, ndmin=2))
+
+
+@primitive
+def cast(e: Emitter, tile: Value, like: Value) -> Value:
+    kind = TileType(like.type.dtype, tile.type.shape)
+    return Value(kind, e.spread(tile, kind))
+
+
+@primitive
+def where(e: Emitter, condition: Value, a: Value, b: Value) -> Value:
+    kind = TileType(common_type(a, b).dtype, common_shape(condition, a, b))
+    chosen = e.spread(condition, TileType(BOOL, kind.shape))
+    return Value(kind, e.select(chosen, e.spread(a, kind), e.spread(b, kind)))
+
+
+def _each(e: Emitter, single: str, double: str, *vectors: Any) -> Any:
+    """One floating-point instruction on every element."""
+    element = vectors[0].type.element
+    name = f"{double}.f64" if isinstance(element, ir.DoubleType) else f"{single}.f32"
+    text = f"{name} {', '.join(f'${i}' for i in range(len(vectors) + 1))};"
+    operands = zip(*map(e.elements, vectors), strict=True)
+    return e.vector([e.ptx(text, element, *each) for each in operands])
+
+
+@primitive
+def magnitude(e: Emitter, tile: Value) -> Value:
+    return Value(tile.type, _each(e, "abs", "abs", tile.llvm))
+
+
+@primitive
+def sqrt(e: Emitter, tile: Value) -> Value:
+    return Value(tile.type, _each(e, "sqrt.rn", "sqrt.rn", tile.llvm))
+
+
+@primitive
+def reciprocal(e: Emitter, tile: Value) -> Value:
+    return Value(tile.type, _each(e, "rcp.approx.ftz", "rcp.rn", tile.llvm))
+
+
+@primitive
+def rsqrt(e: Emitter, tile: Value) -> Value:
+    root = _each(e, "rsqrt.approx.ftz", "sqrt.rn", tile.llvm)
+    return Value(tile.type, _each(e, "", "rcp.rn", root) if tile.type.dtype == float else root)
+
+
+def _max(e: Emitter, a: Any, b: Any) -> Any:
+    return _each(e, "max", "max", a, b)
+
+
+@primitive
+def maximum(e: Emitter, a: Value, b: Value) -> Value:
+    kind = common_type(a, b)
+    return Value(kind, _max(e, e.spread(a, kind), e.spread(b, kind)))
+
+
+@primitive
+def unit_scale(e: Emitter, tile: Value) -> Value:
+    limits = np.finfo(tile.type.dtype)
+    word, step = ir.IntType(limits.bits), 1 << limits.nmant
+    ones = ((1 << limits.nexp) - 1) * step
+
+    def scale(value: Any) -> Any:
+        mirrored = e.sub(word(ones - step), e.and_(e.bitcast(value, word), word(ones)))
+        normal = e.select(e.icmp_signed("<", mirrored, word(step)), word(step), mirrored)
+        return e.bitcast(normal, value.type)
+
+    return e.map(scale, tile)
+
+
+@primitive
+def high_product(e: Emitter, tile: Value, factor: Value, shift: Value) -> Value:
+    def product(value: Any) -> Any:
+        doubled = e.shl(e.zext(value, I64), I64(1))
+        high = e.ptx("mul.hi.u64 $0, $1, $2;", I64, doubled, factor.llvm)
+        return e.trunc(e.lshr(high, shift.llvm), value.type)
+
+    return e.map(product, tile)
+
+
+@primitive
+def stack(e: Emitter, upper: Value, lower: Value) -> Value:
+    chunks, lanes = upper.type.shape
+    kind = TileType(upper.type.dtype, (2 * chunks, lanes))
+    return Value(kind, e.pick(upper.llvm, indices(kind), lower.llvm))
+
+
+@primitive
+def unstack(e: Emitter, tile: Value) -> Value:
+    chunks, lanes = tile.type.shape
+    halves = [e.pick(tile.llvm, half) for half in np.split(indices(tile.type), 2)]
+    kind = TileType(tile.type.dtype, (chunks // 2, lanes))
+    return Value(types.UniTuple(kind, 2), cgutils.pack_array(e, halves))
+
+
+def _pairwise(combine: Callable[[Any, Any], Any], terms: list[Any]) -> Any:
+    while (half := len(terms) // 2) > 0:
+        terms = [*map(combine, terms[:half], terms[half : 2 * half]), *terms[2 * half :]]
+    return terms[0]
+
+
+def _fold(e: Emitter, combine: Callable[[Any, Any], Any], tile: Value, like: Value) -> Value:
+    kind, vector = tile.type, tile.llvm
+    for axis in (0, 1):
+        if like.type.shape[axis] == 1 < kind.shape[axis]:
+            slices = np.split(indices(kind), kind.shape[axis], axis)
+            vector = _pairwise(combine, [e.pick(vector, each) for each in slices])
+            kind = TileType(kind.dtype, slices[0].shape)
+    return Value(kind, vector)
+
+
+@primitive
+def fold_sum(e: Emitter, tile: Value, like: Value) -> Value:
+    return _fold(e, e.fadd if tile.type.dtype.kind == "f" else e.add, tile, like)
+
+
+@primitive
+def fold_max(e: Emitter, tile: Value, like: Value) -> Value:
+    return _fold(e, functools.partial(_max, e), tile, like)
+
+
+def _nvvm(e: Emitter, name: str, result: Any, *arguments: Any) -> Any:
+    kind = ir.FunctionType(result, [argument.type for argument in arguments])
+    return e.call(cgutils.get_or_insert_function(e.module, kind, f"llvm.nvvm.{name}"), arguments)
+
+
+@primitive
+def thread(e: Emitter) -> Value:
+    index = _nvvm(e, "read.ptx.sreg.tid.x", I32)
+    return Value(TileType(np.dtype(np.int32), (1, 1)), e.vector([index]))
+
+
+@primitive
+def block(e: Emitter) -> Value:
+    index = e.zext(_nvvm(e, "read.ptx.sreg.ctaid.x", I32), I64)
+    return Value(TileType(np.dtype(np.int64), (1, 1)), e.vector([index]))
+
+
+@primitive
+def barrier(e: Emitter) -> None:
+    _nvvm(e, "barrier0", ir.VoidType())
+
+
+@primitive
+def any_of(e: Emitter, tile: Value) -> Value:
+    return Value(types.boolean, _pairwise(e.or_, e.elements(tile.llvm)))
+
+
+@primitive
+def warp_any(e: Emitter, tile: Value) -> Value:
+    kind = ir.LiteralStructType([I32, I1])
+    votes = _nvvm(e, "vote.sync", kind, I32(-1), I32(1), any_of(e, tile).llvm)
+    return Value(types.boolean, e.extract_value(votes, 1))
+
+
+def _shuffle(e: Emitter, offset: int, value: Any) -> Any:
+    def word(bits: Any) -> Any:
+        kind = ir.LiteralStructType([I32, I1])
+        moved = _nvvm(e, "shfl.sync.i32", kind, I32(-1), I32(3), bits, I32(offset), I32(31))
+        return e.extract_value(moved, 0)
+
+    if isinstance(value.type, ir.FloatType):
+        return e.bitcast(word(e.bitcast(value, I32)), value.type)
+    halves = e.elements(e.bitcast(value, ir.VectorType(I32, 2)))
+    return e.bitcast(e.vector([word(half) for half in halves]), value.type)
+
+
+def _butterfly(e: Emitter, instruction: str, tile: Value, lanes: Value) -> Value:
+    bits = e.trunc(lanes.llvm, I32)
+    for offset in (16, 8, 4, 2, 1):
+        before = e.block
+        with e.if_then(e.icmp_unsigned("!=", e.and_(bits, I32(offset)), I32(0))):
+            other = e.map(functools.partial(_shuffle, e, offset), tile)
+            combined, inside = _each(e, instruction, instruction, tile.llvm, other.llvm), e.block
+        merged = e.phi(tile.type.llvm)
+        merged.add_incoming(tile.llvm, before)
+        merged.add_incoming(combined, inside)
+        tile = Value(tile.type, merged)
+    return tile
+
+
+@primitive
+def warp_sum(e: Emitter, tile: Value, lanes: Value) -> Value:
+    # An add with a rounding mode is never fused with a product, so all threads get the same bits.
+    return _butterfly(e, "add.rn", tile, lanes)
+
+
+@primitive
+def warp_max(e: Emitter, tile: Value, lanes: Value) -> Value:
+    return _butterfly(e, "max", tile, lanes)
