@@ -21,7 +21,7 @@ from normkit.functional import (
     rms_norm,
     rms_norm_forward,
 )
-from normkit.statistics import moments
+from normkit.statistics import moments, update_running
 
 __version__ = "0.1.0"
 
@@ -48,4 +48,5 @@ __all__ = [
     "rms_norm",
     "rms_norm_forward",
     "set_num_threads",
+    "update_running",
 ]

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from normkit import _checks
 from normkit._backend import Array
 from normkit._dispatch import ROUTES
 from normkit._moments import Moments
+from normkit._namespace import NAMESPACES, NUMPY
+from normkit._running import advance
 from normkit.functional import Axis, Backend
 
 
@@ -20,3 +23,49 @@ def moments(x: Array, axis: Axis, *, mask: Array | None = None, backend: Backend
     """
     inputs = x, None, None, mask, None, None, None, None
     return ROUTES[type(x)](("moments", axis, 1, 0.0, 0.0), inputs, None, backend, None, False)
+
+
+def update_running(
+    mean: Array,
+    var: Array,
+    m: Moments,
+    *,
+    momentum: float | None = 0.1,
+    unbiased: bool = True,
+    batches: int | Array | None = None,
+) -> tuple[Array, Array]:
+    """The running mean and variance after one more batch. No argument is changed.
+
+    `running = (1 - momentum) * running + momentum * batch`
+
+    A channel keeps both of its values if the batch has no valid element in it, has only one while
+    `unbiased` is set, or would make either value infinite or NaN.
+
+    Args:
+        mean: The running mean, shaped like the moments.
+        var: The running variance.
+        m: The batch's moments, from `moments` or `saved.moments`.
+        momentum: The weight of the new batch, as in PyTorch. ONNX, Flax and Keras call
+            `1 - momentum` by this name. None weights all batches equally, and needs `batches`.
+        unbiased: Scale the batch's variance by `count / (count - 1)`, as PyTorch does. ONNX, Flax
+            and Keras do not.
+        batches: With `momentum=None`, how many batches came before this one.
+
+    Returns:
+        `(mean, var)`, each in its argument's dtype and library, and on its device.
+    """
+    if momentum is not None:
+        if batches is not None:
+            raise ValueError(f"got batches and momentum={momentum!r}: expected momentum=None")
+        momentum = _checks.real("momentum", momentum, most=1)
+    elif batches is None:
+        raise TypeError("momentum=None needs batches, the number of batches before this one")
+    elif NAMESPACES[type(batches)] is NUMPY:
+        earlier = _checks.integer("batches", batches)
+        if earlier < 0:
+            raise ValueError(f"batches must not be negative, got {earlier}")
+        momentum, batches = 1 / (earlier + 1), None
+    for name, array in (("mean", mean), ("var", var)):
+        if array is None:
+            raise TypeError(f"{name} is None: expected an array")
+    return advance(mean, var, batches, m, momentum, bool(unbiased))[:2]

@@ -1,0 +1,137 @@
+"""Running statistics. `blend` is the formula; it runs on any library's arrays, and compiled."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numba
+import numpy as np
+from numba.extending import NativeValue, models, register_jitable, register_model, unbox
+
+from normkit._backend import Array
+from normkit._cpu.compile import OPTIONS, compiled
+from normkit._cpu.job import _address
+from normkit._cpu.vector import emitting
+from normkit._moments import Moments, unpack
+from normkit._namespace import NUMPY, common
+
+_CUMULATIVE = -1.0  # stands for momentum=None in compiled code
+
+
+@register_jitable(error_model="numpy")
+def blend(old: Any, new: Any, momentum: Any, largest: float) -> tuple[Any, Any]:
+    """A running statistic's next value, and whether that is finite in the statistic's dtype."""
+    value = (1 - momentum) * old + momentum * new
+    return value, abs(value) <= largest
+
+
+@register_jitable(error_model="numpy")
+def estimate(count: Any, var: Any, unbiased: bool) -> Any:
+    """The variance to average. One value has no unbiased variance, and gives NaN."""
+    return var + var / (count - 1) if unbiased else var
+
+
+def advance(
+    mean: Array, var: Array, batches: Array, moments: Moments, momentum: Any, unbiased: bool
+) -> tuple[Array, Array, Array]:
+    """The next running mean, variance and batch counter. The counter may be None.
+
+    A channel without data, or whose next mean or variance would not be finite, keeps both. The
+    counter stays too if every channel does. Nothing here waits for a device.
+    """
+    _, (count, new_mean, new_var, *_) = unpack("m", moments)
+    space, (mean, var, batches, count, new_mean, new_var) = common(
+        mean=mean, var=var, batches=batches, m=count, m_mean=new_mean, m_var=new_var
+    )
+    for name, array in (("mean", mean), ("var", var)):
+        if array.shape != new_mean.shape:
+            shape, expected = tuple(array.shape), tuple(new_mean.shape)
+            raise ValueError(f"{name} has shape {shape}: expected {expected}, that of the moments")
+    mean_dtype, var_dtype = space.result_dtype("mean", mean), space.result_dtype("var", var)
+    if momentum is None:
+        momentum = 1 / (space.wide(batches) + 1)
+
+    with np.errstate(all="ignore"):
+        mean, var, new_var = space.wide(mean), space.wide(var), estimate(count, new_var, unbiased)
+        new_mean, mean_fits = blend(mean, new_mean, momentum, space.largest(mean_dtype))
+        new_var, var_fits = blend(var, new_var, momentum, space.largest(var_dtype))
+    usable = (count > 0) & mean_fits & var_fits
+    return (
+        space.cast(space.xp.where(usable, new_mean, mean), mean_dtype),
+        space.cast(space.xp.where(usable, new_var, var), var_dtype),
+        None if batches is None else batches + usable.any(),
+    )
+
+
+def over_examples(moments: Moments, unbiased: bool) -> Moments:
+    """Instance norm's (examples, channels) moments, averaged over the examples with enough data.
+
+    The variance is already the estimate, so `advance` takes the result with `unbiased=False`.
+    """
+    space, (count, mean, var, *_) = unpack("m", moments)
+    enough = count > int(unbiased)
+    examples = enough.sum(0)
+    with np.errstate(all="ignore"):
+        both = mean, estimate(count, var, unbiased)
+        return Moments(examples, *(space.xp.where(enough, a, 0).sum(0) / examples for a in both))
+
+
+def _advance_in_place(
+    fields: Any,
+    mean: Any,
+    var: Any,
+    batches: Any,
+    channels: int,
+    momentum: float,
+    unbiased: bool,
+    largest: float,
+) -> None:
+    if momentum == _CUMULATIVE:
+        momentum = 1 / (batches[0] + 1)
+    updated = False
+    for c in range(channels):
+        count, new_mean, new_var = fields[c], fields[channels + c], fields[3 * channels + c]
+        new_mean, mean_fits = blend(mean[c], new_mean, momentum, largest)
+        new_var, var_fits = blend(var[c], estimate(count, new_var, unbiased), momentum, largest)
+        if (count > 0) & mean_fits & var_fits:
+            mean[c], var[c], updated = new_mean, new_var, True
+    batches[0] += updated
+
+
+class _Buffer(numba.types.CPointer):
+    """From Python, a NumPy array or an address."""
+
+
+register_model(_Buffer)(models.PointerModel)
+
+
+@unbox(_Buffer)
+def _unbox_buffer(kind: _Buffer, item: Any, c: Any) -> NativeValue:
+    with emitting(c.builder):
+        address = _address(c.pyapi, item).ir
+    return NativeValue(c.builder.inttoptr(address, c.context.get_value_type(kind)))
+
+
+@cache
+def cpu_kernel(dtype: np.dtype) -> Callable[..., None]:
+    """`advance` in place and in one call, for float32 or float64 statistics in host memory.
+
+    The kernel takes `(fields, mean, var, batches, channels, momentum, unbiased)`, and checks
+    nothing. The first four are dense NumPy arrays or addresses: a batch norm's `Saved.fields`, the
+    running statistics and the int64 counter.
+    """
+    stored = numba.from_dtype(dtype)
+    buffers = map(_Buffer, (numba.float64, stored, stored, numba.int64))
+    signature = numba.void(*buffers, numba.int64, numba.float64, numba.bool_, numba.float64)
+    kernel = compiled(numba.njit, _advance_in_place, signature, **OPTIONS).get_overload(signature)
+    largest = NUMPY.largest(dtype)
+
+    def run(
+        fields: Any, mean: Any, var: Any, batches: Any, channels: int, momentum: Any, unbiased: bool
+    ) -> None:
+        momentum = _CUMULATIVE if momentum is None else momentum
+        kernel(fields, mean, var, batches, channels, momentum, unbiased, largest)
+
+    return run
