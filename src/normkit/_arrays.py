@@ -71,6 +71,13 @@ class Arrays(ABC):
         array[...] = 0
         return array
 
+    def reshape(self, array: Array, shape: tuple[int, ...]) -> Array:
+        """A view with axes of size 1 inserted, or with one axis split."""
+        return array.reshape(shape)
+
+    def field(self, array: Array, index: int) -> Array:
+        return array[index, ...]
+
     def overlap(self, first: Array, second: Array) -> bool:
         """Whether two arrays, neither of them empty, may share memory."""
         spans = []

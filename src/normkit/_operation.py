@@ -153,7 +153,7 @@ class Operation:
         return self.unpack_moments(fields)
 
     def unpack_moments(self, fields: Array) -> Moments:
-        count, mean, rest, var = (fields[field, ...] for field in range(4))
+        count, mean, rest, var = (self.arrays.field(fields, field) for field in range(4))
         form = self.arrays.form(count)
         whole = self._as(count, dense(form.shape, np.dtype(np.int64), memory_order(form)))
         return Moments(whole, mean, var, rest)
@@ -261,7 +261,12 @@ class Operation:
     def _staged_mask(self, mask: Array) -> Array:
         if not self.plan.copied[MASK]:
             return mask
-        return self._copy(mask.reshape(self.plan.mask_shape), self.plan.forms[MASK])
+        return self._copy(self.ranked(mask), self.plan.forms[MASK])
+
+    def ranked(self, mask: Array) -> Array:
+        """The mask at x's rank."""
+        shape = self.plan.mask_shape
+        return None if mask is None or shape is None else self.arrays.reshape(mask, shape)
 
     def _as(self, array: Array, form: Form | None) -> Array:
         """The array in this form, copied only if it must be."""
@@ -307,25 +312,23 @@ class Saved:
 
         Batch and instance norm have them at hand. The other norms compute them when asked.
         """
-        operation, x, mask = self.operation, self.x, self.mask
+        operation = self.operation
         if self.fields is not None:
             return operation.unpack_moments(self.fields)
-        plan = operation.plan
-        reduced, features, groups = plan.roles
-        if mask is not None:
-            mask = mask.reshape(plan.mask_shape)
+        x, mask = self.x, operation.ranked(self.mask)
+        reduced, features, groups = operation.plan.roles
         if features != reduced and groups != x.shape[features[0]]:
             (channel,) = features
-            x, mask = (_split_axis(array, channel, groups) for array in (x, mask))
+            x, mask = (_split_axis(operation.arrays, array, channel, groups) for array in (x, mask))
             reduced = (channel + 1, *(axis + (axis > channel) for axis in reduced))
         inputs = (x, None, None, mask, None, None, None, None)
         operation, inputs = prepare(operation.arrays, ("moments", reduced, 1, 0.0, 0.0), inputs)
         return operation.moments(inputs)
 
 
-def _split_axis(array: Array, axis: int, groups: int) -> Array:
+def _split_axis(arrays: Arrays, array: Array, axis: int, groups: int) -> Array:
     if array is None:
         return None
     shape = tuple(array.shape)
     halves = (1, 1) if shape[axis] == 1 else (groups, shape[axis] // groups)
-    return array.reshape(shape[:axis] + halves + shape[axis + 1 :])
+    return arrays.reshape(array, shape[:axis] + halves + shape[axis + 1 :])
