@@ -8,9 +8,13 @@ from ..worker import Way
 from ..workloads import differentiable
 
 
+def axis_option(workload):
+    return {"channel_axis" if workload.over_channels else "axis": workload.axis}
+
+
 def function_of(workload, suffix=""):
     """The public function with the workload's options. It takes the arrays by name."""
-    options = {"channel_axis" if workload.over_channels else "axis": workload.axis}
+    options = axis_option(workload)
     if workload.groups:
         options["groups"] = workload.groups
     if workload.dropout:
@@ -37,3 +41,26 @@ def functions(workload, inputs, dy, backward):
         return named(workload, results[0]) | gradients
 
     yield Way(run, unpack)
+
+
+def layers(workload, inputs, dy, backward):
+    """A training BatchNorm also updates its running statistics, which the peers are spared."""
+    if workload.add:
+        return
+    kind = getattr(nk, "RMSNorm" if workload.norm == "rms" else f"{workload.norm.title()}Norm")
+    sizes = (workload.groups, workload.features) if workload.groups else (workload.features,)
+    layer = kind(*sizes, **axis_option(workload), affine=workload.parameters, dtype=workload.dtype)
+    state = layer.state_dict()
+    values = {key: inputs.get(key.removeprefix("running_"), state[key]) for key in state}
+    layer.load_state_dict(values)
+    layer.train(not workload.given)
+    forward = partial(layer, inputs["x"], inputs.get("mask"))
+
+    def unpack(results):
+        gradients = {f"d{name}": gradient for name, gradient in layer.gradients().items()}
+        return {"y": results[0], "dx": results[1], **gradients}
+
+    if backward:
+        yield Way(lambda: (forward(), layer.backward(dy)), unpack)
+    else:
+        yield Way(forward, partial(named, workload))
