@@ -4,6 +4,7 @@ from normkit._cpu.buffers import release_memory
 from normkit._cpu.threads import get_num_threads, set_num_threads
 from normkit._moments import Moments
 from normkit._operation import Gradients, Saved
+from normkit.folding import fold_affine, fold_batch_norm
 from normkit.functional import (
     add_layer_norm,
     add_layer_norm_forward,
@@ -21,13 +22,20 @@ from normkit.functional import (
     rms_norm,
     rms_norm_forward,
 )
+from normkit.layers import BatchNorm, GroupNorm, InstanceNorm, Layer, LayerNorm, RMSNorm
 from normkit.statistics import moments, update_running
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "BatchNorm",
     "Gradients",
+    "GroupNorm",
+    "InstanceNorm",
+    "Layer",
+    "LayerNorm",
     "Moments",
+    "RMSNorm",
     "Saved",
     "add_layer_norm",
     "add_layer_norm_forward",
@@ -36,6 +44,8 @@ __all__ = [
     "backward",
     "batch_norm",
     "batch_norm_forward",
+    "fold_affine",
+    "fold_batch_norm",
     "get_num_threads",
     "group_norm",
     "group_norm_forward",

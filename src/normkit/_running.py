@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache
+from operator import attrgetter
 from typing import Any
 
 import numba
 import numpy as np
 from numba.extending import NativeValue, models, register_jitable, register_model, unbox
 
-from normkit._backend import Array
+from normkit._backend import FLOAT32, FLOAT64, Array
 from normkit._cpu.compile import OPTIONS, compiled
 from normkit._cpu.job import _address
 from normkit._cpu.vector import emitting
@@ -18,6 +19,8 @@ from normkit._moments import Moments, unpack
 from normkit._namespace import NUMPY, common
 
 _CUMULATIVE = -1.0  # stands for momentum=None in compiled code
+_INT64 = np.dtype(np.int64)
+_describe = attrgetter("shape", "dtype", "flags.carray")  # dense, aligned and writable
 
 
 @register_jitable(error_model="numpy")
@@ -76,6 +79,24 @@ def over_examples(moments: Moments, unbiased: bool) -> Moments:
     with np.errstate(all="ignore"):
         both = mean, estimate(count, var, unbiased)
         return Moments(examples, *(space.xp.where(enough, a, 0).sum(0) / examples for a in both))
+
+
+def advanced_in_place(
+    saved: Any, mean: Array, var: Array, batches: Array, momentum: float | None, unbiased: bool
+) -> bool:
+    """Run `cpu_kernel` on a batch norm's saved moments, if all the arrays are as it needs them."""
+    fields = getattr(saved, "fields", None)
+    if not type(fields) is type(mean) is type(var) is type(batches) is np.ndarray:
+        return False
+    dtype, channels = mean.dtype, fields.shape[1]
+    fit = (
+        dtype in (FLOAT32, FLOAT64)
+        and _describe(mean) == _describe(var) == ((channels,), dtype, True)
+        and _describe(batches) == ((), _INT64, True)
+    )
+    if fit:
+        cpu_kernel(dtype)(fields, mean, var, batches, channels, momentum, unbiased)
+    return fit
 
 
 def _advance_in_place(

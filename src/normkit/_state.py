@@ -1,0 +1,52 @@
+"""Checks a stored state dict against a layer's own arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from normkit import _checks
+from normkit._backend import Array
+from normkit._cpu.host import HOST
+from normkit._namespace import NAMESPACES, NUMPY
+
+COUNTER = "num_batches_tracked"
+
+
+def on_host(name: str, value: Any) -> np.ndarray:
+    space = NAMESPACES[type(value)]
+    return HOST.accept(name, value) if space is NUMPY else space.to_numpy(value)
+
+
+def checked(state: Mapping[str, Any], prefix: str, own: dict[str, Array]) -> dict[str, np.ndarray]:
+    """The entries under `prefix`, as new NumPy arrays of the shapes and dtypes of `own`."""
+    if not isinstance(state, Mapping):
+        raise TypeError(f"state is a {type(state).__name__}: expected a mapping of names to arrays")
+    keys = {prefix + name: name for name in own}
+    # Like PyTorch, take checkpoints from before it counted batches.
+    missing = [key for key, name in keys.items() if key not in state and name != COUNTER]
+    unexpected = [key for key in state if str(key).startswith(prefix) and key not in keys]
+    faults = [
+        f"{fault} {', '.join(map(repr, names))}"
+        for fault, names in (("lacks", missing), ("has unexpected", unexpected))
+        if names
+    ]
+    if faults:
+        raise ValueError(f"state {' and '.join(faults)}: expected the keys {list(keys)}")
+    return {name: _entry(key, state[key], own[name]) for key, name in keys.items() if key in state}
+
+
+def _entry(key: str, value: Any, own: Array) -> np.ndarray:
+    array = on_host(key, value)
+    form = HOST.form(array)
+    _checks.floating(key, form.dtype)
+    _checks.shape(key, form, own.shape, "as in this layer")
+    with np.errstate(all="ignore"):
+        cast = array.astype(own.dtype)
+        if cast.dtype.kind == "i" and not 0 <= cast == array:
+            raise ValueError(f"{key} is {array}: expected a whole number that is not negative")
+        if (np.isfinite(cast) != np.isfinite(array)).any():
+            raise ValueError(f"{key} overflows this layer's {own.dtype}: give it a wider dtype")
+    return cast

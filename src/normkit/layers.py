@@ -1,0 +1,395 @@
+"""The norms as objects that hold their parameters, gradients and running statistics."""
+
+from __future__ import annotations
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from normkit import _checks, _running, _state, functional
+from normkit._backend import FLOAT32, FLOATS, Array
+from normkit._cpu.host import HOST
+from normkit._moments import Moments
+from normkit._namespace import NAMESPACES
+from normkit._operation import Saved
+from normkit._plan import widest
+from normkit.functional import Axis, Backend
+
+_PARAMETERS = ("weight", "bias")
+_STATISTICS = ("running_mean", "running_var", _state.COUNTER)
+
+
+class Layer(ABC):
+    """What all the layers share. They take NumPy arrays, or CuPy arrays after `to`.
+
+    Attributes:
+        weight: The scale, at first 1; or None.
+        bias: The shift, at first 0; or None.
+        weight_grad: The weight's gradient from the latest `backward`.
+        bias_grad: The bias's gradient from the latest `backward`.
+        training: Whether the layer is in training mode, as it is at first.
+    """
+
+    def __init__(
+        self, shape: tuple[int, ...], eps: float, affine: bool, bias: bool, dtype: Any, backend: Any
+    ) -> None:
+        dtype = np.dtype(dtype)
+        if dtype not in FLOATS:
+            raise TypeError(f"dtype must be float64, float32, float16 or bfloat16, got {dtype}")
+        self.eps, self.backend = _checks.real("eps", eps), backend
+        self.weight: Array | None = np.ones(shape, dtype) if affine else None
+        self.bias: Array | None = np.zeros(shape, dtype) if affine and bias else None
+        self.weight_grad: Array | None = None
+        self.bias_grad: Array | None = None
+        self.training = True
+        self._saved: Saved | None = None
+        self._checked: Any = None
+
+    def __call__(self, x: Array, mask: Array | None = None) -> Array:
+        """Normalize x. The layer refers to x until `backward` or its next call."""
+        try:
+            y, self._saved = self._forward(x, mask)
+        except TypeError as error:
+            if hasattr(x, "__cuda_array_interface__"):
+                error.add_note("layer.to(cupy.asarray) moves a layer to the GPU.")
+            raise
+        return y
+
+    @abstractmethod
+    def _forward(self, x: Array, mask: Array | None) -> tuple[Array, Saved]: ...
+
+    def backward(self, dy: Array) -> Array:
+        """The gradient of the latest call's x. It also sets `weight_grad` and `bias_grad`."""
+        if self._saved is None:
+            raise RuntimeError(
+                "backward needs a call of the layer before it, and a layer remembers only its "
+                "latest. To share parameters among calls, use the _forward functions."
+            )
+        dx, self.weight_grad, self.bias_grad, _ = self._saved.backward(dy, None)
+        self._saved = None
+        return dx
+
+    def parameters(self) -> dict[str, Array]:
+        """The weight and bias that the layer has, by name. Update them in place."""
+        return self._present(_PARAMETERS)
+
+    def gradients(self) -> dict[str, Array]:
+        """The gradients from the latest `backward`, by their parameters' names."""
+        found = self._present(("weight_grad", "bias_grad"))
+        return {name.removesuffix("_grad"): gradient for name, gradient in found.items()}
+
+    def train(self, mode: bool = True) -> Self:
+        """Switch to training mode, in which running statistics are updated."""
+        self.training = bool(mode)
+        return self
+
+    def eval(self) -> Self:
+        """Switch to inference mode, in which running statistics are used."""
+        return self.train(False)
+
+    def to(self, convert: Callable[[Array], Array]) -> Self:
+        """Pass each of the layer's arrays through `convert`: `cupy.asarray` or `cupy.asnumpy`."""
+        if isinstance(convert, type) or not callable(convert):
+            raise TypeError(f"convert must be a function such as cupy.asarray, got {convert!r}")
+        arrays = self._present((*_PARAMETERS, *_STATISTICS, "weight_grad", "bias_grad"))
+        vars(self).update({name: convert(array) for name, array in arrays.items()}, _saved=None)
+        return self
+
+    def state_dict(self, prefix: str = "") -> dict[str, np.ndarray]:
+        """NumPy copies of the parameters and running statistics, under PyTorch's keys."""
+        own = self._present(_PARAMETERS + _STATISTICS)
+        return {prefix + name: _state.on_host(name, a).copy() for name, a in own.items()}
+
+    def load_state_dict(self, state: Mapping[str, Any], prefix: str = "") -> None:
+        """Copy values into the layer's arrays, which keep their dtype and device.
+
+        Args:
+            state: Arrays or PyTorch tensors, under the keys that `state_dict` gives.
+            prefix: Read only the keys that start with this, such as `"encoder.norm1."`.
+
+        Raises:
+            ValueError: For a missing or unexpected key or a wrong shape. The layer is unchanged.
+        """
+        own = self._present(_PARAMETERS + _STATISTICS)
+        for name, value in _state.checked(state, prefix, own).items():
+            own[name][...] = NAMESPACES[type(own[name])].xp.asarray(value)
+
+    def _present(self, names: tuple[str, ...]) -> dict[str, Array]:
+        return {name: array for name in names if (array := vars(self).get(name)) is not None}
+
+    def _check_features(self, x: Array, axis: Axis, expected: tuple[int, ...]) -> None:
+        """For a layer without a weight, whose shape would have checked x's."""
+        shape = x.shape if hasattr(x, "shape") else HOST.accept("x", x).shape
+        if (shape, axis) != self._checked:
+            if tuple(shape[a] for a in _checks.axes("axis", axis, shape)) != expected:
+                raise ValueError(f"x has shape {shape}: {self!r} expects {expected} on axis {axis}")
+            self._checked = shape, axis
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_saved": None}
+
+    def __repr__(self) -> str:
+        """The call that builds such a layer, less its defaults."""
+        own = next(kind for kind in type(self).__mro__ if kind.__module__ == __name__)
+        arrays = self._present(_PARAMETERS + _STATISTICS)
+        options = vars(self) | {
+            "affine": "weight" in arrays,
+            "bias": "bias" in arrays,
+            "dtype": next((a.dtype.name for a in arrays.values()), "float32"),
+            "momentum": vars(self).get("_momentum"),
+            "track_running_stats": "running_mean" in arrays,
+        }
+        words = [
+            repr(options[name]) if option.default is option.empty else f"{name}={options[name]!r}"
+            for name, option in inspect.signature(own).parameters.items()
+            if options[name] != option.default and (name != "bias" or options["affine"])
+        ]
+        return f"{type(self).__name__}({', '.join(words)})" + ".eval()" * (not self.training)
+
+
+class _OverFeatures(Layer):
+    def __init__(self, shape: int | tuple[int, ...], axis: Axis | None, *options: Any) -> None:
+        sizes = shape if isinstance(shape, tuple | list) else (shape,)
+        self.shape = tuple(_size("shape", size) for size in sizes)
+        if not self.shape:
+            raise ValueError("shape must have at least one size, got ()")
+        self.axis = tuple(axis) if isinstance(axis, list) else axis
+        if axis is not None and np.size(axis) != len(self.shape):
+            raise ValueError(f"axis={axis!r}: expected one axis for each size in shape {shape}")
+        self._trailing = -1 if len(self.shape) == 1 else tuple(range(-len(self.shape), 0))
+        super().__init__(self.shape, *options)
+
+    _function: Callable[..., tuple[Array, Saved]]
+
+    def _forward(self, x: Array, mask: Array | None) -> tuple[Array, Saved]:
+        axis = self._trailing if self.axis is None else self.axis
+        if self.weight is None:
+            self._check_features(x, axis, self.shape)
+        return self._function(
+            x, self.weight, self.bias, axis=axis, eps=self.eps, mask=mask, backend=self.backend
+        )
+
+
+class LayerNorm(_OverFeatures):
+    """`layer_norm` as a layer.
+
+    Args:
+        shape: x's size, or sizes, on the normalized axes.
+        axis: Those axes. By default they are the last ones.
+        eps: Added to the variance.
+        affine: Whether the layer has parameters.
+        bias: Whether those include a bias.
+        dtype: Of the parameters. x may have any other.
+        backend: `"cuda"` copies NumPy input to the GPU and the result back.
+    """
+
+    _function = staticmethod(functional.layer_norm_forward)
+
+    def __init__(
+        self,
+        shape: int | tuple[int, ...],
+        *,
+        axis: Axis | None = None,
+        eps: float = 1e-5,
+        affine: bool = True,
+        bias: bool = True,
+        dtype: DTypeLike = "float32",
+        backend: Backend = None,
+    ) -> None:
+        super().__init__(shape, axis, eps, affine, bias, dtype, backend)
+
+
+class RMSNorm(_OverFeatures):
+    """`rms_norm` as a layer. It takes the arguments of `LayerNorm`, but has no bias by default."""
+
+    _function = staticmethod(functional.rms_norm_forward)
+
+    def __init__(
+        self,
+        shape: int | tuple[int, ...],
+        *,
+        axis: Axis | None = None,
+        eps: float = 1e-5,
+        affine: bool = True,
+        bias: bool = False,
+        dtype: DTypeLike = "float32",
+        backend: Backend = None,
+    ) -> None:
+        super().__init__(shape, axis, eps, affine, bias, dtype, backend)
+
+
+class _OverChannels(Layer):
+    def __init__(self, channels: int, channel_axis: int, *options: Any) -> None:
+        self.channels = _size("channels", channels)
+        self.channel_axis = _checks.integer("channel_axis", channel_axis)
+        super().__init__((self.channels,), *options)
+
+    def _normalize(self, function: Any, x: Array, mask: Any, **more: Any) -> tuple[Array, Saved]:
+        if self.weight is None:
+            self._check_features(x, self.channel_axis, (self.channels,))
+        return function(
+            x,
+            weight=self.weight,
+            bias=self.bias,
+            channel_axis=self.channel_axis,
+            eps=self.eps,
+            mask=mask,
+            backend=self.backend,
+            **more,
+        )
+
+
+class GroupNorm(_OverChannels):
+    """`group_norm` as a layer.
+
+    Args:
+        groups: How many groups the channels form.
+        channels: x's size on `channel_axis`.
+
+    The other arguments are those of `LayerNorm`.
+    """
+
+    def __init__(
+        self,
+        groups: int,
+        channels: int,
+        *,
+        channel_axis: int = 1,
+        eps: float = 1e-5,
+        affine: bool = True,
+        bias: bool = True,
+        dtype: DTypeLike = "float32",
+        backend: Backend = None,
+    ) -> None:
+        super().__init__(channels, channel_axis, eps, affine, bias, dtype, backend)
+        self.groups = _checks.groups(groups, self.channels)
+
+    def _forward(self, x: Array, mask: Array | None) -> tuple[Array, Saved]:
+        return self._normalize(functional.group_norm_forward, x, mask, groups=self.groups)
+
+
+class _Tracking(_OverChannels):
+    """A layer that may keep running statistics."""
+
+    _function: Callable[..., tuple[Array, Saved]]
+
+    def _start(self, track: bool, momentum: float | None, unbiased: bool, dtype: Any) -> None:
+        self.momentum, self.unbiased = momentum, bool(unbiased)
+        dtype = widest(np.dtype(dtype), FLOAT32)  # a half would round most updates away
+        self.running_mean: Array = np.zeros(self.channels, dtype) if track else None
+        self.running_var: Array = np.ones(self.channels, dtype) if track else None
+        self.num_batches_tracked: Array = np.zeros((), np.int64) if track else None
+
+    @property
+    def momentum(self) -> float | None:
+        return self._momentum
+
+    @momentum.setter
+    def momentum(self, value: float | None) -> None:
+        self._momentum = None if value is None else _checks.real("momentum", value, most=1)
+
+    def reset_running_stats(self) -> None:
+        """Forget all batches, for example to measure the statistics of new data."""
+        if self.running_mean is not None:
+            self.running_mean[...], self.running_var[...], self.num_batches_tracked[...] = 0, 1, 0
+
+    def _forward(self, x: Array, mask: Array | None) -> tuple[Array, Saved]:
+        mean = self.running_mean
+        if mean is not None and not self.training:
+            function = functional.batch_norm_forward
+            return self._normalize(function, x, mask, mean=mean, var=self.running_var)
+        result = self._normalize(self._function, x, mask)
+        if mean is not None:
+            self._track(result[1])
+        return result
+
+    @abstractmethod
+    def _track(self, saved: Saved) -> None: ...
+
+    def _advance(self, moments: Moments, unbiased: bool) -> None:
+        state = self.running_mean, self.running_var, self.num_batches_tracked
+        updated = _running.advance(*state, moments, self._momentum, unbiased)
+        for array, value in zip(state, updated, strict=True):
+            array[...] = value
+
+
+class BatchNorm(_Tracking):
+    """`batch_norm` as a layer. Training updates the running statistics that inference uses.
+
+    Args:
+        channels: x's size on `channel_axis`.
+        momentum: The weight of each new batch; see `update_running`. None averages all equally.
+        unbiased: Whether the running variance averages unbiased variances.
+        track_running_stats: If false, inference too uses the batch's own statistics.
+
+    The other arguments are those of `LayerNorm`.
+
+    Attributes:
+        running_mean: In `dtype`, but at least float32.
+        running_var: Likewise.
+        num_batches_tracked: How many batches have updated them, as an int64 array of no axes.
+    """
+
+    _function = staticmethod(functional.batch_norm_forward)
+
+    def __init__(
+        self,
+        channels: int,
+        *,
+        channel_axis: int = 1,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        unbiased: bool = True,
+        track_running_stats: bool = True,
+        affine: bool = True,
+        bias: bool = True,
+        dtype: DTypeLike = "float32",
+        backend: Backend = None,
+    ) -> None:
+        super().__init__(channels, channel_axis, eps, affine, bias, dtype, backend)
+        self._start(track_running_stats, momentum, unbiased, dtype)
+
+    def _track(self, saved: Saved) -> None:
+        state = self.running_mean, self.running_var, self.num_batches_tracked
+        if not _running.advanced_in_place(saved, *state, self._momentum, self.unbiased):
+            self._advance(saved.moments, self.unbiased)
+
+
+class InstanceNorm(_Tracking):
+    """`instance_norm` as a layer. It takes the arguments of `BatchNorm`.
+
+    As in PyTorch, it has neither parameters nor running statistics by default.
+    """
+
+    _function = staticmethod(functional.instance_norm_forward)
+
+    def __init__(
+        self,
+        channels: int,
+        *,
+        channel_axis: int = 1,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        unbiased: bool = True,
+        track_running_stats: bool = False,
+        affine: bool = False,
+        bias: bool = True,
+        dtype: DTypeLike = "float32",
+        backend: Backend = None,
+    ) -> None:
+        super().__init__(channels, channel_axis, eps, affine, bias, dtype, backend)
+        self._start(track_running_stats, momentum, unbiased, dtype)
+
+    def _track(self, saved: Saved) -> None:
+        self._advance(_running.over_examples(saved.moments, self.unbiased), False)
+
+
+def _size(name: str, value: Any) -> int:
+    size = _checks.integer(name, value)
+    if size < 1:
+        raise ValueError(f"{name} must be positive, got {size}")
+    return size
