@@ -78,5 +78,8 @@ def test_any_finite_values(backend, each, dtype, eps, data):
     largest = float(ml_dtypes.finfo(DTYPES[dtype]).max)
     width = {"float64": 64, "float16": 16}.get(dtype, 32)
     elements = st.floats(-largest, largest, width=width)
-    case.x = data.draw(arrays(np.float64, each.shape, elements=elements)).astype(dtype)
+    for name in data.draw(st.sampled_from([("x",), ("x", "dy"), ("x", "weight", "bias")])):
+        like = getattr(case, name)
+        values = data.draw(arrays(np.float64, like.shape, elements=elements), label=name)
+        setattr(case, name, values.astype(like.dtype))
     case.check(backend)

@@ -77,6 +77,32 @@ def test_extreme_gradients(backend, call, size, dtype):
     case.check(backend)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@every([call("layer", 2, 37), call("batch", 2, 37, channel_axis=0), call("batch", 37, 2)])
+def test_extreme_gradients_of_both_kinds_in_one_call(backend, call, dtype):
+    limits = Limits(np.dtype(dtype))
+    case = draw(call, dtype, mean=0, sd=1, eps=0)
+    x, dy = (np.moveaxis(array, call.shape.index(2), 0) for array in (case.x, case.dy))
+    x[0], dy[0] = x[0] * 1e6, dy[0] * (limits.max / 8)
+    x[1], dy[1] = x[1] * 1e-9, dy[1] * limits.tiny / 1000
+    case.check(backend)
+
+
+@pytest.mark.parametrize(
+    ("sd", "weight", "dy"),
+    [(1e20, 1e30, 1e20), (1e-20, 1e-30, 1e-20), (1e-20, 1e30, 1e-30), (1e20, 1e-30, 1e30)],
+)
+@every([*CALLS, call("add_layer", 3, 37)])
+def test_extreme_weights(backend, call, sd, weight, dy):
+    """Each result is in range, though weight * rstd or weight * dy is not."""
+    case = draw(call, np.float64, mean=0, sd=sd, eps=0)
+    case.weight, case.bias, case.dy, case.dtotal = case.weight * weight, None, case.dy * dy, None
+    for name in ("x", "residual", "weight", "dy"):
+        if (array := getattr(case, name)) is not None:
+            setattr(case, name, array.astype(np.float32))
+    case.check(backend)
+
+
 @pytest.mark.parametrize("eps", [1e-60, 1e-42, 1e-12, 1.0, 1e30, 1e50])
 @every([call("layer", 4, 37), call("rms", 4, 37), call("batch", 37, 4), call("batch", 3, 4, 37)])
 def test_eps_of_any_size(backend, call, eps):
@@ -125,6 +151,18 @@ def test_constant_input_gives_exactly_the_bias(backend, call, dtype, value):
         np.testing.assert_array_equal(results["y"], case.spread(case.bias).astype(dtype))
         assert not results["dweight"].any()
     assert not results["dx"].any()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("power", [0.5, 0.75, 1])
+@every([call("layer", 2, 19), call("batch", 19, 2), call("batch", 2, 2, 19)])
+def test_huge_constant_with_a_large_gradient(backend, call, power, dtype):
+    """If x is scaled down, the scaled rstd of a constant is vast, and so is its product with dy."""
+    largest = Limits(np.dtype(dtype)).max
+    case = draw(call, dtype)
+    case.x[...] = largest**power
+    case.dy *= largest**0.7
+    case.check(backend)
 
 
 @every([call("rms", 3, 19), call("rms", 3, 19, 5, axis=1), call("batch", 3, 4, 5, given=True)])
