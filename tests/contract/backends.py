@@ -108,4 +108,19 @@ class Simulator(Emulated):
             yield self
 
 
-BACKENDS = {"cpu": Cpu, "gpu": Gpu, "simulator": Simulator}
+class Ptx(Emulated):
+    """The compiled kernels and the real launcher, on a stand-in driver that interprets PTX."""
+
+    @classmethod
+    def runs_by_default(cls, smoke):
+        return smoke
+
+    @contextmanager
+    def running(self, test):
+        from tests.cuda import standin
+
+        with super().running(test), standin.installed():
+            yield self
+
+
+BACKENDS = {"cpu": Cpu, "gpu": Gpu, "ptx": Ptx, "simulator": Simulator}

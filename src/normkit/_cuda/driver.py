@@ -86,7 +86,7 @@ class Gpu:
         device = _checked(driver.cuDeviceGet(ordinal))
 
         def attribute(name: str) -> int:
-            key = driver.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"]
+            key = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
             return int(_checked(driver.cuDeviceGetAttribute(key, device)))
 
         self.capability = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")

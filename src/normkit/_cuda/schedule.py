@@ -216,11 +216,11 @@ class _Scheduler:
             return [[most, 3] if most == 4 else [most]]
 
         layout, chip = self.layout, self.chip
-        found = self._rows(rows.rows_backward, chip.big_block, choose, "weight")
+        found = self._rows(rows.rows_backward, chip.knob("resident", chip.big_block), choose, "weight")
         if found is None:
             return None
         variant, geometry, threads = found
-        variant = replace(variant, bounds=self.chip.knob("bounds", (512, 1)))
+        variant = replace(variant, bounds=self.chip.knob("bounds", (512, 1)), options=variant.options | chip.knob("options", frozenset()))
         teams, lanes = geometry.teams, variant.lanes
         if "across" in variant.options:
             sets, together, weight_lanes, cells = 1, lanes, 1, teams.spacing
@@ -237,15 +237,15 @@ class _Scheduler:
         span = teams.span.value
         mates = Teams.of(span, threads // span, threads) if span <= WARP else Teams.of(1, 1, threads)
         sums = 2 * variant.chunks * weight_lanes
-        totals = max(
-            shared_bytes(teams, 2 * together, self.itemsize), shared_bytes(mates, sums, self.itemsize)
-        )
+        everyone = Teams.of(1, threads, threads)
+        reduced = (teams, 3 * together), (mates, sums), (everyone, 1)
+        totals = max(shared_bytes(*each, self.itemsize) for each in reduced)
         field = splits * layout.channels * cells
-        plan = rows.Rounds(Divisor.of(sets), splits, steps, mates, totals, field // (splits * sets), field)
+        plan = rows.Rounds(Divisor.of(sets), splits, steps, mates, everyone, totals, field // (splits * sets), field)
         shared = totals + threads * (sums | 1) * self.itemsize
         main = Launch(variant, splits * sets, threads, shared, (geometry, plan, self.numbers))
-        sizes = self._merge(1, splits, layout.channels, 1, cells, 0)
-        return Schedule([main, self._merge_gradients(sizes, "parameters")], 2 * field)
+        sizes = self._merge(1, splits, layout.channels, 1, cells, 0)._replace(sharing=Divisor.of(plan.cells))
+        return Schedule([main, self._merge_gradients(sizes, "parameters")], 2 * field + main.blocks)
 
     # Strided
 
@@ -371,6 +371,7 @@ class _Scheduler:
             _ceil(terms, size),
             partials,
             items * splits * run,
+            Divisor.of(1),
         )
 
     def _merge_after(self, launch: Launch, by_weight: bool = False) -> merge.Merge:
@@ -415,22 +416,22 @@ class _Scheduler:
             table = self._variant(merge.given_means, **self._dtypes("weight"))
             both = self._pass(build, view, "sums", "dx", **dtypes)
             launches = [self._per_statistic(table, "means"), both]
-            launches += [self._merge_gradients(self._merge_after(both, True), "peaks", "parameters")]
+            launches += [self._merge_gradients(self._merge_after(both, True), "parameters")]
         elif by_weight is not None:
             sums = self._pass(build, view, "sums", "moving_weight", **dtypes)
             options = "sums", "dx", "moving_statistic"
             both = self._pass(build, by_weight, *options, add=self.problem.add, **dtypes)
-            launches = [sums, self._merge_gradients(self._merge_after(sums), "peaks", "means"), both]
-            launches += [self._merge_gradients(self._merge_after(both, True), "peaks", "parameters")]
+            launches = [sums, self._merge_gradients(self._merge_after(sums), "means"), both]
+            launches += [self._merge_gradients(self._merge_after(both, True), "parameters")]
         else:
             sums = self._pass(build, view, "sums", **self._dtypes("dtype"))
             means, parameters = self._merge_after(sums), self._merge_after(sums, True)
-            wanted = ["peaks", "weighted", "means"]
+            wanted = ["weighted", "means"]
             if means == parameters:
                 merges = [self._merge_gradients(means, *wanted, "parameters")]
             else:
                 merges = [self._merge_gradients(means, *wanted)]
-                merges += [self._merge_gradients(parameters, "peaks", "parameters")]
+                merges += [self._merge_gradients(parameters, "parameters")]
             launches = [sums, *merges, self._pass(build, view, "dx", **dtypes)]
         walks = [launch.arguments[0] for launch in launches if "sums" in launch.variant.options]
         return Schedule(launches, max(walk.partials + 3 * walk.field for walk in walks))

@@ -109,7 +109,6 @@ class Numbers(NamedTuple):
     """A problem's scalars. The powers of two are shown for float32, and grow for float64."""
 
     center: int
-    given: int
     threshold: int  # of dropout
     exact_eps: float
     root_eps: float
@@ -121,7 +120,7 @@ class Numbers(NamedTuple):
     least_peak: Any  # 2^-32 and
     most_peak: Any  # 2^48: values that peak between these need no scale
     wide: Any  # 2^96: a spread beyond this, or its reciprocal, keeps a scale in `stats`
-    steep: Any  # 2^80: gradients beyond this are shrunk before they are summed
+    steep: Any  # 2^80: gradients beyond this, or its reciprocal, are scaled before they are summed
     largest: Any
 
     @classmethod
@@ -133,7 +132,6 @@ class Numbers(NamedTuple):
         with np.errstate(over="ignore"):
             return cls(
                 int(problem.center),
-                int(problem.given is not None),
                 _dropout.threshold(problem.dropout),
                 float(problem.eps),
                 float(problem.eps) ** 0.5,

@@ -22,9 +22,7 @@ from normkit._cuda.language import (
     magnitude,
     maximum,
     present,
-    reciprocal,
     rsqrt,
-    sqrt,
     store,
     unit_scale,
     where,
@@ -45,11 +43,18 @@ def normalized(x: Tile, statistic: Any) -> Tile:
 
 
 @device
+def normalized_inside(x: Tile, statistic: Any, inside: Tile) -> Tile:
+    """Also finite for the zeros that were loaded outside, at one choice a chunk."""
+    pivot, rest, rstd, scale = statistic
+    return normalized(x, (where(inside, pivot, 0), rest, rstd, scale))
+
+
+@device
 def input_gradient(g: Tile, h: Tile, means: Any, statistic: Any) -> Tile:
     """`means` is mean(g), mean(g * h), and the factor that they and g are shrunk by."""
     mean_g, mean_gh, shrink = means
     _, _, rstd, scale = statistic
-    return ((g - mean_g) - h * mean_gh) * rstd * where(shrink == 1, scale, scale * (1 / SHRINK))
+    return ((g - mean_g) - h * mean_gh) * rstd * (scale * unit_scale(shrink))
 
 
 @device
@@ -73,15 +78,27 @@ def scale_for(peak: Tile, numbers: Numbers) -> Tile:
 
 @device
 def shrink_for(peak: Tile, numbers: Numbers) -> Tile:
-    return where(peak > numbers.steep, cast(DOUBLE + SHRINK, peak), 1)
+    """The factor for gradients up to `peak`. For the faintest ones it is above 1."""
+    faint = where((peak * numbers.steep < 1) & (peak > 0), cast(DOUBLE + 1 / SHRINK, peak), 1)
+    return where(peak > numbers.steep, SHRINK, faint)
+
+
+@device
+def _root(tile: Tile) -> Tile:
+    faint = tile < 2.0**-900
+    lifted = where(faint, tile * 2.0**200, tile)
+    inverse = rsqrt(lifted)
+    root = lifted * inverse
+    root = root + (lifted - root * root) * (0.5 * inverse)
+    return where((tile == 0) | (tile == np.inf), tile, where(faint, root * 2.0**-100, root))
 
 
 @device
 def settle(moments: Any, root_eps: float, numbers: Numbers, like: Tile) -> Any:
     """A statistic in `like`'s dtype, from float64 (pivot, rest, variance, scale) of any size."""
     pivot, rest, variance, scale = moments
-    inverse = reciprocal(scale)
-    deviation = sqrt(variance)
+    inverse = unit_scale(scale)
+    deviation = _root(variance)
     spread, size = maximum(deviation * inverse, root_eps), magnitude(pivot * inverse)
     # A quarter keeps x - mean finite. Any more would overflow dx before the scale is applied.
     kept = where(maximum(spread, size) > numbers.wide, DOUBLE + 0.25, 1)
@@ -91,7 +108,7 @@ def settle(moments: Any, root_eps: float, numbers: Numbers, like: Tile) -> Any:
     unit = unit_scale(maximum(deviation, floor))
     deviation, floor = deviation * unit, floor * unit
     square = deviation * deviation + floor * floor
-    rstd = where(square == 0, 0, rsqrt(square) * unit)
+    rstd = where((square == 0) | (square == np.inf), 0, rsqrt(square) * unit)
     rstd = where(rstd > numbers.largest, numbers.largest, rstd)
     nearest = cast(pivot + rest, like)
     rest = (pivot - cast(nearest, DOUBLE)) + rest
@@ -123,7 +140,7 @@ def store_statistic(
 @device
 def store_moments(io: Forward, stride: int, at: Tile, valid: Tile, count: Tile, moments: Any) -> None:
     pivot, rest, variance, scale = moments
-    inverse, mean = reciprocal(scale), pivot + rest
+    inverse, mean = unit_scale(scale), pivot + rest
     store(io.moments, at, valid, count)
     store(io.moments + stride, at, valid, mean * inverse)
     store(io.moments + 2 * stride, at, valid, ((pivot - mean) + rest) * inverse)

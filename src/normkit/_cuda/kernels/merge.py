@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from numba import cuda
 
+from normkit._backend import FLOAT64
 from normkit._cuda.kernels.arguments import Backward, Forward, Numbers, Variant
 from normkit._cuda.kernels.formulas import (
     DOUBLE,
@@ -33,6 +34,7 @@ from normkit._cuda.language import (
     reciprocal,
     stack,
     store,
+    unit_scale,
     unstack,
     where,
 )
@@ -51,6 +53,7 @@ class Merge(NamedTuple):
     steps: int
     partials: int
     field: int
+    sharing: Divisor  # the partial sums of gradients that have one peak
 
 
 def _addressing(v: Variant) -> Any:
@@ -92,7 +95,7 @@ def merge_moments(v: Variant) -> Any:
         """Partial counts, pivots and sums, all at one scale."""
         count, pivot, first, second = load_statistic(io.scratch, merge.field, at, inside, DOUBLE)
         own = scale_for(load(io.scratch + 4 * merge.field, at, inside, zero), numbers)
-        ratio = scale * reciprocal(cast(own, DOUBLE))
+        ratio = scale * unit_scale(cast(own, DOUBLE))
         return count, pivot * ratio, first * ratio, second * ratio * ratio
 
     @cuda.jit
@@ -164,51 +167,53 @@ def _store_means(io: Backward, items: int, item: Tile, leads: Tile, means: Tile,
 def merge_gradients(v: Variant) -> Any:
     """With "means", each statistic's means of g and g * h. With "parameters", dweight and dbias.
 
-    "weighted" says that the partial sums still lack the weight, and "peaks" that they may be shrunk.
+    "weighted" says that the partial sums still lack the weight. Their peaks tell how they are shrunk.
     """
     visit, zero = _addressing(v), v.full(0)
     with_means, with_parameters = "means" in v.options, "parameters" in v.options
-    weighted, with_peaks = "weighted" in v.options, "peaks" in v.options
+    weighted = "weighted" in v.options
+    shrinks = with_means or v.compute == FLOAT64  # float32's sums cannot overflow here
 
     @device
-    def weights(io: Backward, channel: Tile, inside: Tile) -> Tile:
-        return load(io.weight, channel, inside & present(io.weight), DOUBLE + 1) if weighted else DOUBLE + 1
+    def gather(io: Backward, merge: Merge, item: Tile, member: Tile, step: int) -> Any:
+        at, inside, channel = visit(merge, item, member, step)
+        peaks = io.scratch + (merge.partials + 2 * merge.field)
+        return (
+            load(io.scratch, at, inside, DOUBLE),
+            load(io.scratch + merge.field, at, inside, DOUBLE),
+            load(peaks, divide(at - merge.partials, merge.sharing)[0], inside, zero),
+            load(io.weight, channel, inside & (weighted and present(io.weight)), DOUBLE + 1),
+        )
 
     @cuda.jit
     def kernel(io: Backward, merge: Merge, numbers: Numbers) -> None:
         item, member = seat(merge.teams, block())
         peaks = stack(DOUBLE, DOUBLE)
-        if with_peaks:
+        if shrinks:
             for step in range(merge.steps):
-                at, inside, channel = visit(merge, item, member, step)
-                peak = load(io.scratch + 2 * merge.field, at, inside, DOUBLE)
-                peak_g = peak * magnitude(weights(io, channel, inside))
-                peaks = maximum(peaks, stack(fold_max(peak, zero), fold_max(peak_g, zero)))
+                _, _, peak, weight = gather(io, merge, item, member, step)
+                of_dy = cast(peak, DOUBLE)
+                of_g = of_dy * magnitude(weight)
+                peaks = maximum(peaks, stack(fold_max(of_dy, zero), fold_max(of_g, zero)))
             peaks = team_max(merge.teams, peaks)
         shrink, shrink_g = unstack(shrink_for(peaks, numbers))
 
         sums = lost = sums_g = lost_g = stack(DOUBLE, DOUBLE)
         for step in range(merge.steps):
-            at, inside, channel = visit(merge, item, member, step)
-            first = load(io.scratch, at, inside, DOUBLE)
-            second = load(io.scratch + merge.field, at, inside, DOUBLE)
-            if with_peaks:
-                peak = load(io.scratch + 2 * merge.field, at, inside, DOUBLE)
-                restore = reciprocal(shrink_for(peak, numbers))
-            else:
-                restore = DOUBLE + 1
+            first, second, peak, weight = gather(io, merge, item, member, step)
+            restore = cast(unit_scale(shrink_for(peak, numbers)), DOUBLE)
             if with_parameters:
                 ratio = shrink * restore
                 terms = stack(fold_sum(first * ratio, zero), fold_sum(second * ratio, zero))
                 sums, lost = _accumulate(sums, lost, terms)
             if with_means:
-                ratio = where(peak > 0, weights(io, channel, inside) * (shrink_g * restore), 1)
+                ratio = where(peak > 0, weight * (shrink_g * restore), 1)
                 terms = stack(fold_sum(first * ratio, zero), fold_sum(second * ratio, zero))
                 sums_g, lost_g = _accumulate(sums_g, lost_g, terms)
 
         leads = (member == 0) & (item < merge.items)
         if with_parameters:
-            dbias, dweight = unstack(team_sum(merge.teams, sums) * reciprocal(shrink))
+            dbias, dweight = unstack(team_sum(merge.teams, sums) * unit_scale(shrink))
             store(io.dweight, item, leads & present(io.dweight), dweight)
             store(io.dbias, item, leads & present(io.dbias), dbias)
         if with_means:

@@ -27,13 +27,15 @@ from normkit._cuda.kernels.formulas import (
     input_gradient,
     load_statistic,
     normalized,
+    normalized_inside,
     not_negative,
     settle,
+    shrink_for,
     store_add_gradients,
     store_moments,
     store_statistic,
 )
-from normkit._cuda.kernels.teams import Divisor, Teams, divide, seat, team_sum
+from normkit._cuda.kernels.teams import Divisor, Teams, divide, seat, team_max, team_sum
 from normkit._cuda.language import (
     Tile,
     any_of,
@@ -45,6 +47,7 @@ from normkit._cuda.language import (
     fold_sum,
     load,
     magnitude,
+    prefetch,
     present,
     reciprocal,
     rsqrt,
@@ -53,6 +56,7 @@ from normkit._cuda.language import (
     stack,
     store,
     thread,
+    unit_scale,
     unpack,
     unstack,
     warp_any,
@@ -81,6 +85,7 @@ class Rounds(NamedTuple):
     splits: int  # the blocks of a set
     steps: int
     mates: Teams  # the threads of a block that have the same weights
+    everyone: Teams
     totals: int  # where shared memory keeps each thread's sums
     cells: int  # a block's partial sums of one kind
     field: int  # and all blocks'
@@ -144,6 +149,17 @@ def rows_forward(v: Variant) -> Any:
     zero, zeros, ones = v.full(0, together), v.full(0, v.lanes), v.full(1, v.lanes)
     no_weight, no_bias = v.full(1, weight_lanes), v.full(0, weight_lanes)
 
+    @device
+    def write(
+        io: Forward, rows: Rows, row: Tile, statistic: Any, x: Tile, position: Tile, valid: Tile
+    ) -> None:
+        start, at, inside = locate(rows, row, position)
+        first, channel = channels(rows, row, position)
+        weight = load(io.weight + first, channel, inside & present(io.weight), no_weight)
+        bias = load(io.bias + first, channel, inside & present(io.bias), no_bias)
+        y = normalized(x, statistic) * weight + bias
+        store(io.y + start, at, inside & present(io.y), where(valid, y, 0) if masked else y)
+
     @cuda.jit
     def kernel(io: Forward, rows: Rows, numbers: Numbers) -> None:
         team, member = seat(rows.teams, block())
@@ -154,24 +170,26 @@ def rows_forward(v: Variant) -> Any:
         if add:
             residual = load(io.residual + start, at, inside, zeros)
             x = added(io, x, residual, row, position + lanes, numbers)
-            store(io.total + start, at, inside, where(valid, x, 0) if masked else x)
+        x = where(valid, x, 0) if masked else x
+        if add:
+            store(io.total + start, at, inside, x)
         count, per_element = zero + rows.width, zero + rows.per_element
         if masked:
             count = team_sum(rows.teams, fold_sum(where(valid, ones, 0), zero))
-            per_element = where(count > 0, 1 / count, 0)
+            per_element = where(count > 0, reciprocal(count), 0)
 
         # Most rows have a mean that is small beside their spread, and need only the first try.
         pivot, scale = zero, zero + 1
         floor = where(present(io.moments), zero, numbers.eps)
         tries = 1
         while True:
-            d = where(valid, x * scale - pivot, 0)
+            d = x * scale - where(valid, pivot, 0)
             sums = team_sum(rows.teams, stack(fold_sum(d, zero), fold_sum(d * d, zero)))
             rest, square = unstack(sums * per_element)
             rest = where(numbers.center != 0, rest, 0)
             overflows = (scale == 1) & ~(square <= numbers.largest)
             poor = (5 * rest * rest >= square) & (pivot + rest != pivot)
-            faint = (scale == 1) & (square + floor < numbers.tiny) & (magnitude(pivot) < 1) & ~poor
+            faint = (scale == 1) & (square + floor < numbers.tiny) & (magnitude(pivot) < 1)
             if not warp_any(overflows | poor | faint) or tries == _TRIES:
                 break
             pivot = where(faint, pivot * numbers.up, where(poor, pivot + rest, pivot))
@@ -195,11 +213,10 @@ def rows_forward(v: Variant) -> Any:
         if any_of(leads) and present(io.stats):
             store_statistic(io.stats, rows.statistics, row, leads, statistic, per_element)
 
-        first, channel = channels(rows, row, position)
-        weight = load(io.weight + first, channel, inside & present(io.weight), no_weight)
-        bias = load(io.bias + first, channel, inside & present(io.bias), no_bias)
-        y = normalized(x, statistic) * weight + bias
-        store(io.y + start, at, inside & present(io.y), where(valid, y, 0) if masked else y)
+        # In two halves, as the whole tile's weights would not fit in registers beside it.
+        xs, places, valids = unstack(x), unstack(position), unstack(valid)
+        write(io, rows, row, statistic, xs[0], places[0], valids[0])
+        write(io, rows, row, statistic, xs[1], places[1], valids[1])
 
     return kernel
 
@@ -209,6 +226,7 @@ def rows_backward(v: Variant) -> Any:
     together, weight_lanes = _shapes(v)
     masked, add, lanes, chunks = v.mask_lanes > 0, v.add, lane_numbers(v.lanes), v.chunk_numbers()
     zero, zeros, no_weight = v.full(0, together), v.full(0, v.lanes), v.full(1, weight_lanes)
+    one, l2 = v.full(1), "l2" in v.options
     per_weight, no_sums = v.full(0, weight_lanes, v.chunks), v.full(0, weight_lanes, 2 * v.chunks)
 
     @device
@@ -223,8 +241,12 @@ def rows_backward(v: Variant) -> Any:
         )
 
     @device
-    def sum_rows(rows: Rows, g: Tile, h: Tile) -> Tile:
-        return team_sum(rows.teams, stack(fold_sum(g, zero), fold_sum(g * h, zero)))
+    def row_sums(g: Tile, h: Tile) -> Tile:
+        return stack(fold_sum(g, zero), fold_sum(g * h, zero))
+
+    @device
+    def with_earlier(rounds: Rounds, sums: Tile) -> Tile:
+        return sums + shared(rounds.totals, thread(), True, sums)
 
     @cuda.jit
     def kernel(io: Backward, rows: Rows, rounds: Rounds, numbers: Numbers) -> None:
@@ -235,9 +257,11 @@ def rows_backward(v: Variant) -> Any:
         first, channel = channels(rows, row, position)
         weighted = (position < rows.width) & present(io.weight)
 
-        sums = no_sums  # of dy, over those of dy * h
+        # dbias over dweight, times `kept`. Each chain of terms ends up in shared memory.
+        sums, kept = no_sums, one
         share(rounds.totals, thread(), True, sums)
-        coming = request(io, rows, row, position)
+        if not l2:
+            coming = request(io, rows, row, position)
         step = 0
         while step < rounds.steps:
             start, at, inside = locate(rows, row, position)
@@ -245,20 +269,38 @@ def rows_backward(v: Variant) -> Any:
             valid = unmasked(io.mask, rows, row, position, inside)
             if add:
                 dtotal = fetch(io.dtotal + start, at, inside & present(io.dtotal), zeros)
-            packed_dy, packed_x, statistic, per_element = coming
-            coming = request(io, rows, row + stride, position)
+            if l2:
+                packed_dy, packed_x, statistic, per_element = request(io, rows, row, position)
+                s2, at2, in2 = locate(rows, row + stride, position)
+                prefetch(io.dy + s2, at2, in2)
+                prefetch(io.x + s2, at2, in2)
+                if add:
+                    prefetch(io.dtotal + s2, at2, in2 & present(io.dtotal))
+                f = thread() & 3
+                prefetch(io.stats, row + stride + f * rows.statistics, row + stride < rows.statistics)
+            else:
+                packed_dy, packed_x, statistic, per_element = coming
+                coming = request(io, rows, row + stride, position)
 
-            h = where(valid, normalized(unpack(packed_x), statistic), 0)
-            dy = where(valid, unpack(packed_dy), 0) if masked else unpack(packed_dy)
-            sums = sums + stack(fold_sum(dy, per_weight), fold_sum(dy * h, per_weight))
+            h, dy = normalized_inside(unpack(packed_x), statistic, inside), unpack(packed_dy)
+            if masked:
+                h, dy = where(valid, h, 0), where(valid, dy, 0)
+            mass = fold_sum(magnitude(dy), zero)
+            if any_of((mass > numbers.steep) & (kept == 1)):
+                share(rounds.totals, thread(), True, with_earlier(rounds, sums) * SHRINK)
+                sums, kept = no_sums, one * SHRINK
+            terms = dy * kept
+            sums = sums + stack(fold_sum(terms, per_weight), fold_sum(terms * h, per_weight))
+
             g = where(valid, dy * weight, 0) if masked else dy * weight
-            totals, shrink = sum_rows(rows, g, h), zero + 1
-            steep = ~(magnitude(totals) <= numbers.steep)
-            if warp_any(steep):
-                shrink = where(unstack(steep)[0] | unstack(steep)[1], SHRINK, shrink)
+            mass, totals = unstack(team_sum(rows.teams, stack(mass, row_sums(g, h))))
+            size, shrink = fold_sum(magnitude(totals), zero), zero + 1
+            steep, faint = ~(size <= numbers.steep), (size < numbers.tiny) & (mass > 0) & (mass < 1)
+            if warp_any(steep | faint):
+                shrink = where(steep, SHRINK, where(faint, 1 / SHRINK, shrink))
                 dy = load(io.dy + start, at, inside, zeros) * shrink
                 g = where(valid, dy * load(io.weight + first, channel, weighted, no_weight), 0)
-                totals = sum_rows(rows, g, h)
+                totals = team_sum(rows.teams, row_sums(g, h))
             mean_g, mean_gh = unstack(totals * per_element)
             means = where(numbers.center != 0, mean_g, 0), mean_gh, shrink
             dx = input_gradient(g, h, means, statistic)
@@ -272,15 +314,17 @@ def rows_backward(v: Variant) -> Any:
 
             row, step = row + stride, step + 1
             if step & (CHAIN - 1) == 0:
-                share(rounds.totals, thread(), True, sums + shared(rounds.totals, thread(), True, sums))
+                share(rounds.totals, thread(), True, with_earlier(rounds, sums))
                 sums = no_sums
 
-        sums = team_sum(rounds.mates, sums + shared(rounds.totals, thread(), True, sums))
-        dbias, dweight = unstack(sums)
+        peak = team_max(rounds.everyone, where(kept == 1, one, numbers.largest))
+        sums = with_earlier(rounds, sums) * (shrink_for(peak, numbers) * unit_scale(kept))
+        dbias, dweight = unstack(team_sum(rounds.mates, sums))
         span = rows.teams.span.value
         cell = (thread() + chunks * span) * weight_lanes
         mine = (thread() < span) & (position < rows.width)
         store(io.scratch + block() * rounds.cells, cell, mine, dbias)
         store(io.scratch + (block() * rounds.cells + rounds.field), cell, mine, dweight)
+        store(io.scratch + 2 * rounds.field, block(), thread() == 0, peak)
 
     return kernel

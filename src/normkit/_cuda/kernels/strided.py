@@ -25,6 +25,7 @@ from normkit._cuda.kernels.formulas import (
     input_gradient,
     load_statistic,
     normalized,
+    normalized_inside,
     scale_for,
     shifted,
     shrink_for,
@@ -176,7 +177,7 @@ def strided_moments(v: Variant) -> Any:
                     moved = pivot + excess * reciprocal(maximum(count + arrived, 1))
                     first, second = shifted(count, first, second, pivot - moved)
                     pivot = moved
-                d = where(valid, x - pivot, 0)
+                d = x - where(valid, pivot, 0)
                 count, first = count + arrived, first + fold_sum(d, zero)
                 second, step = second + fold_sum(d * d, zero), step + 1
             peak = team_max(walk.teams, peak)
@@ -239,6 +240,7 @@ def strided_backward(v: Variant) -> Any:
     masked, add, lanes = v.mask_lanes > 0, v.add, lane_numbers(v.lanes)
     with_sums, with_dx = "sums" in v.options, "dx" in v.options
     moving_weight, moving_statistic = "moving_weight" in v.options, "moving_statistic" in v.options
+    given = with_sums and with_dx and not moving_statistic
     zero, zeros, no_weight = v.full(0, abreast), v.full(0, v.lanes), v.full(1, along if moving_weight else 1)
     no_mean, no_shrink = (v.full(value, along if moving_statistic else 1) for value in (0, 1))
 
@@ -254,12 +256,17 @@ def strided_backward(v: Variant) -> Any:
     @cuda.jit
     def kernel(io: Backward, walk: Walk, numbers: Numbers) -> None:
         place = locate(walk, walk.blocks - 1 - block() if with_dx else block())
-        projects = with_dx and (numbers.given == 0 or present(io.means))
-        reads_x = numbers.given == 0 or present(io.means) or present(io.dweight)
+        projects = present(io.means) if given else with_dx
+        reads_x = projects or present(io.dweight) if given else True
         if not moving_statistic:
             statistic, means = look_up(io, walk, place.statistic, place.live, projects)
         if with_dx:
             weight = load(io.weight, place.channel, place.live & present(io.weight), no_weight)
+            if given:
+                # Without a table to say how to shrink dy, dy * weight may be out of range.
+                pivot, rest, rstd, scale = statistic
+                weight = where(projects, weight, weight * rstd)
+                outer = pivot, rest, where(projects, rstd, 1), scale
         shrink, again = zero + 1, False
         while True:
             sums, peak = stack(zero, zero), zero
@@ -272,20 +279,22 @@ def strided_backward(v: Variant) -> Any:
                 x = load(io.x + place.start, at, inside & reads_x, zeros)
                 if moving_statistic:
                     statistic, means = look_up(io, walk, position, inside, projects)
-                h = normalized(x, statistic)
+                if with_sums and not masked:
+                    h = normalized_inside(x, statistic, inside)
+                else:
+                    h = normalized(x, statistic)
                 if with_sums:
                     g, shrunk = dy, dy * shrink
                     if moving_weight:
                         weight = load(io.weight, position, inside & present(io.weight), no_weight)
                         g, shrunk = g * weight, shrunk * weight
                     if masked:
-                        g, shrunk = where(valid, g, 0), where(valid, shrunk, 0)
+                        g, shrunk, h = where(valid, g, 0), where(valid, shrunk, 0), where(valid, h, 0)
                     peak = maximum(peak, fold_max(magnitude(g), zero))
-                    products = shrunk * where(valid, h, 0)
-                    sums = sums + stack(fold_sum(shrunk, zero), fold_sum(products, zero))
+                    sums = sums + stack(fold_sum(shrunk, zero), fold_sum(shrunk * h, zero))
                 if with_dx:
-                    h = where(projects, h, 0) if with_sums and not moving_statistic else h
-                    dx = input_gradient(dy * (weight * means[2]), h, means, statistic)
+                    h = where(projects, h, 0) if given else h
+                    dx = input_gradient(dy * (weight * means[2]), h, means, outer if given else statistic)
                     if add:
                         dx = dx + load(io.dtotal + place.start, at, inside & present(io.dtotal), zeros)
                     dx = where(valid, dx, 0) if masked else dx

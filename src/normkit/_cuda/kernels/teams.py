@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from normkit._cuda.language import (
     Tile,
+    advance,
     barrier,
     device,
     high_product,
@@ -91,7 +92,7 @@ def _over_team(combine: Callable[..., Tile], over_warp: Callable[..., Tile]) -> 
             first = WARP
             while first < slots:
                 tile = combine(tile, shared(0, lane + first, lane + first < slots, tile))
-                first += WARP
+                first = advance(first, WARP)
             tile = over_warp(tile, teams.mates)
         return tile
 

@@ -12,10 +12,12 @@ from numba.cuda import cgutils, types
 from numba.cuda.extending import register_jitable
 from numpy.typing import ArrayLike, DTypeLike
 
+from normkit._backend import FLOAT64
 from normkit._cuda.language.memory import (
     as_stored,
     fetch,
     load,
+    prefetch,
     present,
     share,
     shared,
@@ -24,6 +26,7 @@ from normkit._cuda.language.memory import (
 )
 from normkit._cuda.language.tiles import (
     BOOL,
+    F64,
     I1,
     I32,
     I64,
@@ -38,6 +41,7 @@ from normkit._cuda.language.tiles import (
 )
 
 __all__ = [
+    "advance",
     "any_of",
     "as_stored",
     "barrier",
@@ -52,12 +56,12 @@ __all__ = [
     "load",
     "magnitude",
     "maximum",
+    "prefetch",
     "present",
     "reciprocal",
     "rsqrt",
     "share",
     "shared",
-    "sqrt",
     "stack",
     "store",
     "thread",
@@ -94,10 +98,10 @@ def where(e: Emitter, condition: Value, a: Value, b: Value) -> Value:
     return Value(kind, e.select(chosen, e.spread(a, kind), e.spread(b, kind)))
 
 
-def _each(e: Emitter, single: str, double: str, *vectors: Any) -> Any:
+def _each(e: Emitter, instruction: str, *vectors: Any) -> Any:
     """One floating-point instruction on every element."""
     element = vectors[0].type.element
-    name = f"{double}.f64" if isinstance(element, ir.DoubleType) else f"{single}.f32"
+    name = f"{instruction}.f{64 if element == F64 else 32}"
     text = f"{name} {', '.join(f'${i}' for i in range(len(vectors) + 1))};"
     operands = zip(*map(e.elements, vectors), strict=True)
     return e.vector([e.ptx(text, element, *each) for each in operands])
@@ -105,27 +109,39 @@ def _each(e: Emitter, single: str, double: str, *vectors: Any) -> Any:
 
 @primitive
 def magnitude(e: Emitter, tile: Value) -> Value:
-    return Value(tile.type, _each(e, "abs", "abs", tile.llvm))
+    return Value(tile.type, _each(e, "abs", tile.llvm))
 
 
-@primitive
-def sqrt(e: Emitter, tile: Value) -> Value:
-    return Value(tile.type, _each(e, "sqrt.rn", "sqrt.rn", tile.llvm))
+def _refined(e: Emitter, instruction: str, tile: Value, power: int) -> Value:
+    """x ** (-1 / power). Exact float64 forms are calls, which spill a whole tile's registers."""
+    x = tile.llvm
+    guess = _each(e, instruction, x)
+    if tile.type.dtype == FLOAT64:
+        one, part = (e.spread(Value(types.float64, F64(n)), tile.type) for n in (1, 1 / power))
+        for _ in range(2):  # Newton's steps, from 20 bits
+            product = e.fmul(e.fmul(x, guess), guess) if power == 2 else e.fmul(x, guess)
+            guess = e.fadd(guess, e.fmul(e.fmul(guess, part), e.fsub(one, product)))
+    return Value(tile.type, guess)
 
 
 @primitive
 def reciprocal(e: Emitter, tile: Value) -> Value:
-    return Value(tile.type, _each(e, "rcp.approx.ftz", "rcp.rn", tile.llvm))
+    return _refined(e, "rcp.approx.ftz", tile, 1)
 
 
 @primitive
 def rsqrt(e: Emitter, tile: Value) -> Value:
-    root = _each(e, "rsqrt.approx.ftz", "sqrt.rn", tile.llvm)
-    return Value(tile.type, _each(e, "", "rcp.rn", root) if tile.type.dtype == float else root)
+    return _refined(e, "rsqrt.approx.ftz", tile, 2)
+
+
+@primitive
+def advance(e: Emitter, counter: Value, by: Value) -> Value:
+    text = r".pragma \22nounroll\22; add.s64 $0, $1, $2;"  # LLVM's escape for a quote
+    return Value(types.int64, e.ptx(text, I64, counter.llvm, by.llvm))
 
 
 def _max(e: Emitter, a: Any, b: Any) -> Any:
-    return _each(e, "max", "max", a, b)
+    return _each(e, "max", a, b)
 
 
 @primitive
@@ -142,8 +158,9 @@ def unit_scale(e: Emitter, tile: Value) -> Value:
 
     def scale(value: Any) -> Any:
         mirrored = e.sub(word(ones - step), e.and_(e.bitcast(value, word), word(ones)))
-        normal = e.select(e.icmp_signed("<", mirrored, word(step)), word(step), mirrored)
-        return e.bitcast(normal, value.type)
+        for beyond, limit in (("<", word(step)), (">", word(ones - 2 * step))):
+            mirrored = e.select(e.icmp_signed(beyond, mirrored, limit), limit, mirrored)
+        return e.bitcast(mirrored, value.type)
 
     return e.map(scale, tile)
 
@@ -161,16 +178,16 @@ def high_product(e: Emitter, tile: Value, factor: Value, shift: Value) -> Value:
 @primitive
 def stack(e: Emitter, upper: Value, lower: Value) -> Value:
     chunks, lanes = upper.type.shape
-    kind = TileType(upper.type.dtype, (2 * chunks, lanes))
-    return Value(kind, e.pick(upper.llvm, indices(kind), lower.llvm))
+    kind = TileType(upper.type.dtype, (chunks + lower.type.shape[0], lanes))
+    return Value(kind, e.vector(e.elements(upper.llvm) + e.elements(lower.llvm)))
 
 
 @primitive
 def unstack(e: Emitter, tile: Value) -> Value:
-    chunks, lanes = tile.type.shape
-    halves = [e.pick(tile.llvm, half) for half in np.split(indices(tile.type), 2)]
-    kind = TileType(tile.type.dtype, (chunks // 2, lanes))
-    return Value(types.UniTuple(kind, 2), cgutils.pack_array(e, halves))
+    halves = np.split(indices(tile.type), [tile.type.shape[0] // 2])
+    kind = types.Tuple([TileType(tile.type.dtype, half.shape) for half in halves])
+    pack = cgutils.pack_array if isinstance(kind, types.UniTuple) else cgutils.pack_struct
+    return Value(kind, pack(e, [e.pick(tile.llvm, half) for half in halves]))
 
 
 def _pairwise(combine: Callable[[Any, Any], Any], terms: list[Any]) -> Any:
@@ -184,7 +201,10 @@ def _fold(e: Emitter, combine: Callable[[Any, Any], Any], tile: Value, like: Val
     for axis in (0, 1):
         if like.type.shape[axis] == 1 < kind.shape[axis]:
             slices = np.split(indices(kind), kind.shape[axis], axis)
-            vector = _pairwise(combine, [e.pick(vector, each) for each in slices])
+            terms = [e.pick(vector, each) for each in slices]
+            if axis == 0:  # short chains take a fused multiply-add for each product
+                terms = [functools.reduce(combine, terms[i : i + 4]) for i in range(0, len(terms), 4)]
+            vector = _pairwise(combine, terms)
             kind = TileType(kind.dtype, slices[0].shape)
     return Value(kind, vector)
 
@@ -251,7 +271,7 @@ def _butterfly(e: Emitter, instruction: str, tile: Value, lanes: Value) -> Value
         before = e.block
         with e.if_then(e.icmp_unsigned("!=", e.and_(bits, I32(offset)), I32(0))):
             other = e.map(functools.partial(_shuffle, e, offset), tile)
-            combined, inside = _each(e, instruction, instruction, tile.llvm, other.llvm), e.block
+            combined, inside = _each(e, instruction, tile.llvm, other.llvm), e.block
         merged = e.phi(tile.type.llvm)
         merged.add_incoming(tile.llvm, before)
         merged.add_incoming(combined, inside)

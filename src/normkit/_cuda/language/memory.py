@@ -122,6 +122,12 @@ def fetch(e: Emitter, pointer: Value, at: Value, valid: Value, fill: Value) -> V
 
 
 @primitive
+def prefetch(e: Emitter, pointer: Value, at: Value, valid: Value) -> None:
+    for address, predicate in _runs(e, pointer, at, valid):
+        e.ptx(_predicated(0, "prefetch.global.L2 [$1]"), [], predicate, address, volatile=True)
+
+
+@primitive
 def unpack(e: Emitter, packed: Value) -> Value:
     stored, kind = packed.type.stored, packed.type.tile
     words = e.elements(packed.llvm)

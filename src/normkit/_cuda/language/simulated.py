@@ -14,7 +14,6 @@ from numpy.typing import ArrayLike, DTypeLike
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 where = np.where
-sqrt = np.sqrt
 magnitude = np.abs
 maximum = np.fmax
 
@@ -45,15 +44,20 @@ def rsqrt(tile: Any) -> Any:
 
 
 def unit_scale(tile: Any) -> Any:
-    """The normal power of two that takes each magnitude nearest to [1, 2)."""
+    """The power of two that takes each magnitude nearest to [1, 2), and has a normal inverse."""
     limits = np.finfo(tile.dtype)
-    clipped = np.fmin(np.maximum(abs(tile), limits.tiny / 2), 1 / limits.tiny)
+    clipped = np.fmin(np.maximum(abs(tile), limits.tiny), 1 / limits.tiny)
     return np.ldexp(np.ones_like(tile), 1 - np.frexp(clipped)[1])
 
 
 def high_product(tile: Any, factor: int, shift: int) -> Any:
     """tile * factor >> (63 + shift), for a tile that is not negative and an unsigned factor."""
     return (tile.astype(object) * (factor % 2**64) >> (63 + shift)).astype(tile.dtype)
+
+
+def advance(counter: int, by: int) -> int:
+    """counter + by, in a way that keeps the compiler from unrolling a loop."""
+    return counter + by
 
 
 def stack(upper: Any, lower: Any) -> Any:
@@ -78,7 +82,7 @@ def _fold(combine: Any, tile: Any, like: Any) -> Any:
 
 
 def fold_sum(tile: Any, like: Any) -> Any:
-    """Pairwise sums over the axes on which `like` has size 1."""
+    """Sums, mostly pairwise, over the axes on which `like` has size 1."""
     return _fold(np.add, tile, like)
 
 
@@ -120,6 +124,10 @@ def fetch(pointer: Any, at: Any, valid: Any, fill: Any) -> Any:
     tile = np.full(valid.shape, fill.flat[0])
     tile[valid] = memory[index]
     return tile
+
+
+def prefetch(pointer: Any, at: Any, valid: Any) -> None:
+    """Bring these chunks into L2."""
 
 
 def unpack(fetched: Any) -> Any:

@@ -114,10 +114,10 @@ class Emitter(ir.IRBuilder):
             vector = self.insert_element(vector, element, I32(i))
         return vector
 
-    def pick(self, vector: Any, indices: Any, other: Any = None) -> Any:
+    def pick(self, vector: Any, indices: Any) -> Any:
         indices = np.ravel(indices).tolist()
         mask = ir.VectorType(I32, len(indices))([I32(i) for i in indices])
-        return self.shuffle_vector(vector, other or vector.type(ir.Undefined), mask)
+        return self.shuffle_vector(vector, vector.type(ir.Undefined), mask)
 
     def convert(self, value: Any, source: np.dtype, target: np.dtype) -> Any:
         """A scalar or vector in another dtype."""
