@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-import importlib
+import sys
 from collections.abc import Callable
+from functools import cache
 from typing import Any, TypeAlias
+
+from numpy import ndarray
 
 from normkit._arrays import Arrays
 from normkit._cpu.host import HOST, library_of
@@ -60,17 +63,32 @@ def _device_route() -> Route:
     return route
 
 
-class _Routes(dict[type, Route]):
-    def __missing__(self, kind: type) -> Route:
-        library = library_of(kind)
-        route: Route
-        if library in _ADAPTERS:
-            route = importlib.import_module(_ADAPTERS[library]).route
-        else:
-            route = _host if library is None else _device_route()
-        self[kind] = route
-        return route
+def _find_route(kind: type) -> Route:
+    """`torch.compile` may be reading this. It follows import statements, but not `importlib`."""
+    library = library_of(kind)
+    if library == "PyTorch":
+        from normkit.torch._route import route as torch_route
+
+        return torch_route
+    if library == "JAX":
+        from normkit._jax import route as jax_route
+
+        return jax_route
+    return _host if library is None else _device_route()
 
 
-_ADAPTERS = {"PyTorch": "normkit.torch._route", "JAX": "normkit._jax"}
+_known_route = cache(_find_route)
+
+
+class _Routes:
+    def __getitem__(self, kind: type) -> Route:
+        if kind is ndarray:
+            return _host
+        # A compiled graph that had looked into the cache would be discarded whenever that grew.
+        torch = sys.modules.get("torch")
+        if torch is not None and torch.compiler.is_dynamo_compiling():
+            return _find_route(kind)
+        return _known_route(kind)
+
+
 ROUTES = _Routes()

@@ -1,0 +1,32 @@
+"""Drop-in norm layers for PyTorch. `convert(model)` swaps a model's own for them."""
+
+from normkit.torch import functional
+from normkit.torch._convert import convert, report
+from normkit.torch._modules import (
+    BatchNorm1d,
+    BatchNorm2d,
+    BatchNorm3d,
+    GroupNorm,
+    InstanceNorm1d,
+    InstanceNorm2d,
+    InstanceNorm3d,
+    LayerNorm,
+    RMSNorm,
+)
+from normkit.torch._sync import SyncBatchNorm
+
+__all__ = [
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "BatchNorm3d",
+    "GroupNorm",
+    "InstanceNorm1d",
+    "InstanceNorm2d",
+    "InstanceNorm3d",
+    "LayerNorm",
+    "RMSNorm",
+    "SyncBatchNorm",
+    "convert",
+    "functional",
+    "report",
+]

@@ -1,0 +1,69 @@
+"""What a drop-in has to do to behave as PyTorch's own norms do."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._prims_common import suggest_memory_format
+
+from normkit.torch._context import TRACEABLE
+from normkit.torch._route import route
+from normkit.torch._running import Running, track
+
+_CUDA_HAS_KERNELS = torch.version.hip is None
+_AUTOCAST_TO_FLOAT32 = {
+    name: torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "AutocastCUDA")
+    for name in ("layer_norm", "rms_norm", "group_norm")
+}
+
+
+def left_to_pytorch(x: Any, weight: Any) -> bool:
+    """Whether PyTorch's own norm serves a call better, if it has the call's options.
+
+    It knows other devices, layouts and tensor subclasses, and what is traced for TorchScript or
+    ONNX has to run without Python.
+    """
+    return (
+        type(x) not in TRACEABLE
+        or type(weight) not in TRACEABLE
+        or x is None
+        or not (x.is_cpu or (x.is_cuda and _CUDA_HAS_KERNELS))
+        or x.is_nested
+        or x.layout is not torch.strided
+        or torch.jit.is_tracing()
+        or (torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export())
+    )
+
+
+def autocast(name: str, x: Tensor) -> Tensor:
+    if x.is_cuda and _AUTOCAST_TO_FLOAT32[name] and torch.is_autocast_enabled("cuda"):
+        return x if x.dtype == torch.float64 else x.float()
+    return x
+
+
+def standard_layout(x: Tensor) -> Tensor:
+    """Contiguous or channels-last, as PyTorch's result would be: callers may `view` it."""
+    return x if x.is_contiguous() else x.contiguous(memory_format=suggest_memory_format(x))
+
+
+def over_channels(
+    name: str, x: Tensor, weight: Any, bias: Any, eps: float, mask: Any, running: Running | None
+) -> Tensor:
+    """Batch or instance norm by x's own statistics, which the running ones then take in."""
+    inputs = x, weight, bias, mask, None, None, None, None
+    if running is None:
+        return route((name, 1, 1, eps, 0.0), inputs, None, None, None, False)
+    y, saved = route((name, 1, 1, eps, 0.0), inputs, None, None, None, True)
+    track(running, saved.fields)
+    return y
+
+
+def by_running(
+    x: Tensor, weight: Any, bias: Any, eps: float, mask: Any, mean: Any, var: Any
+) -> Tensor:
+    if mean is None or var is None:
+        raise ValueError("running_mean or running_var is None: expected both, in evaluation mode")
+    inputs = x, weight, bias, mask, None, mean, var, None
+    return route(("batch_norm", 1, 1, eps, 0.0), inputs, None, None, None, False)

@@ -1,0 +1,111 @@
+"""Where `normkit`'s functions send tensors."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from normkit._dispatch import check_backend
+from normkit._moments import Moments
+from normkit._operation import Gradients, Saved, prepare
+from normkit._plan import Norm
+from normkit.torch import _eager, _traced
+from normkit.torch._context import direct, needs_graph
+from normkit.torch._operators import differentiates
+from normkit.torch._running import unpack
+from normkit.torch._tensors import ARRAYS
+
+
+def route(
+    norm: Norm, inputs: tuple[Any, ...], out: Any, backend: Any, seed: Any, keep: bool
+) -> Any:
+    x = inputs[0]
+    if backend is not None:
+        check_backend(backend, x.device.type)
+    if is_dynamo_compiling() or not direct(inputs) or (arrays := ARRAYS[x.device]) is None:
+        return _watched(norm, inputs, out, seed, keep)
+    operation, accepted = prepare(arrays, norm, inputs)
+    graph = needs_graph(*inputs)
+    if graph and not differentiates(norm[0], inputs):
+        return _watched(norm, inputs, out, seed, keep)
+    if norm[0] == "moments":
+        return operation.moments(accepted)
+    if out is not None:
+        _traced.refuse_graph(out, inputs)
+    if norm[4] and seed is None:
+        if x.is_cuda and torch.cuda.is_current_stream_capturing():
+            return _watched(norm, inputs, out, seed, keep)
+        seed = int(_traced.draw_seed("cpu"))
+
+    if graph:
+        result, saved = _eager.differentiable(operation, accepted, seed)
+    elif keep:
+        result, saved = operation.forward(accepted, out, seed, True)
+    else:
+        result = operation.forward(accepted, out, seed)
+    if out is not None:
+        torch.autograd.graph.increment_version(out)
+    if not keep:
+        return result
+    total = None if inputs[4] is None else saved.x
+    return result, SavedTensors(norm, inputs, total, saved.stats, saved.fields, seed, saved)
+
+
+def _watched(norm: Norm, inputs: tuple[Any, ...], out: Any, seed: Any, keep: bool) -> Any:
+    if keep and out is not None and any(out is value for value in inputs):
+        raise ValueError("out overlaps an input, which backward needs: expected separate memory")
+    y, total, stats, fields, drawn = _tracer().forward(norm, inputs, out, seed)
+    if norm[0] == "moments":
+        return unpack(fields)
+    y = y if out is None else out
+    result = y if total is None else (y, total)
+    if not keep:
+        return result
+    seed = seed if drawn is None else drawn
+    return result, SavedTensors(norm, inputs, total, stats, fields, seed, None)
+
+
+def _tracer() -> Any:
+    if is_dynamo_compiling():
+        import normkit.torch._in_graph as in_graph
+
+        return in_graph
+    return _traced
+
+
+class SavedTensors:
+    """What a `_forward` function returns for `backward`. `direct` is there if the kernels ran."""
+
+    def __init__(
+        self,
+        norm: Norm,
+        inputs: tuple[Any, ...],
+        total: Any,
+        stats: Any,
+        fields: Any,
+        seed: Any,
+        direct: Saved | None,
+    ) -> None:
+        self.norm, self.inputs, self.total, self.seed = norm, inputs, total, seed
+        self.stats, self.fields, self.direct = stats, fields, direct
+
+    def backward(self, dy: Any, dtotal: Any) -> Gradients:
+        if (
+            self.direct is not None
+            and not is_dynamo_compiling()
+            and _eager.kernels_take(dy, dtotal)
+            and not needs_graph(dy, dtotal, *self.inputs)
+        ):
+            return self.direct.backward(dy, dtotal)
+        kept = self.norm, self.inputs, self.total, self.stats, self.seed
+        return Gradients(*_tracer().backward(*kept, dy, dtotal))
+
+    @property
+    def moments(self) -> Moments:
+        if self.fields is not None:
+            return unpack(self.fields)
+        if self.direct is not None and not is_dynamo_compiling() and direct(self.inputs):
+            return self.direct.moments
+        return unpack(_tracer().moments(self.norm, self.inputs, self.total))

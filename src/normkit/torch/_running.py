@@ -1,0 +1,84 @@
+"""Moves running statistics on in place, by normkit's rule for empty and non-finite batches."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from normkit._moments import Moments
+from normkit._running import advance, cpu_kernel, over_examples
+from normkit.torch._context import direct
+from normkit.torch._tensors import NUMPY_DTYPES, check_tensor
+
+
+class Running(NamedTuple):
+    mean: Tensor
+    var: Tensor
+    batches: Tensor | None
+    momentum: float | None  # None weights all batches equally, and needs `batches`
+
+
+def running_of(mean: Any, var: Any, batches: Any, momentum: Any) -> Running | None:
+    if mean is None or var is None:
+        if mean is not None or var is not None:
+            got = "running_var" if mean is None else "running_mean"
+            raise ValueError(f"got only {got}: expected both running statistics, or neither")
+        return None
+    if momentum is not None and not 0 <= momentum <= 1:
+        raise ValueError(f"momentum must be from 0 to 1, got {momentum!r}")
+    return Running(mean, var, batches, 0.0 if momentum is None and batches is None else momentum)
+
+
+def track(running: Running, fields: Tensor) -> None:
+    """Take in the fields of batch or instance norm's moments."""
+    mean, var, batches, momentum = running
+    if is_dynamo_compiling():
+        import normkit.torch._in_graph as in_graph
+
+        in_graph.update(fields, mean, var, batches, momentum)
+    elif direct((fields, mean, var, batches)) and _kernel_takes(fields, mean, var, batches):
+        batches = torch.zeros_like(_NO_COUNTER) if batches is None else batches
+        addresses = fields.data_ptr(), mean.data_ptr(), var.data_ptr(), batches.data_ptr()
+        cpu_kernel(NUMPY_DTYPES[mean.dtype])(*addresses, len(mean), momentum, True)
+    else:
+        update(fields, mean, var, batches, momentum)
+
+
+_NO_COUNTER = torch.zeros((), dtype=torch.int64, device="cpu")
+
+
+def _kernel_takes(fields: Tensor, mean: Tensor, var: Tensor, batches: Tensor | None) -> bool:
+    return (
+        fields.is_cpu
+        and mean.is_cpu
+        and var.is_cpu
+        and mean.dtype == var.dtype
+        and mean.dtype in (torch.float32, torch.float64)
+        and mean.shape == var.shape == fields.shape[1:]
+        and mean.stride() == var.stride() == (1,)
+        and fields.is_contiguous()
+        and (batches is None or (batches.is_cpu and batches.dtype == torch.int64))
+    )
+
+
+@torch.no_grad()
+def update(fields: Tensor, mean: Tensor, var: Tensor, batches: Any, momentum: Any) -> None:
+    """`track` in PyTorch's own operations."""
+    for name, buffer in (("running_mean", mean), ("running_var", var)):
+        check_tensor(name, buffer, None if getattr(buffer, "is_mps", False) else fields.device)
+    moments, of_batch = unpack(fields), fields.ndim == 2
+    if not of_batch:
+        moments = over_examples(moments, unbiased=True)
+    buffers = mean, var, batches
+    here = (None if buffer is None else buffer.to(fields.device) for buffer in buffers)
+    for buffer, value in zip(buffers, advance(*here, moments, momentum, of_batch), strict=True):
+        if buffer is not None:
+            buffer.copy_(value)
+
+
+def unpack(fields: Tensor) -> Moments:
+    count, mean, mean_rest, var = fields.unbind()
+    return Moments(count.long(), mean, var, mean_rest)

@@ -1,0 +1,190 @@
+"""Batch norm of a batch that is spread over processes, with one collective each way."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, fx, nn
+
+from normkit._backend import MOMENT_FIELDS
+from normkit._moments import Moments
+from normkit._operation import Saved, prepare
+from normkit._plan import MASK
+from normkit.torch import _context
+from normkit.torch._drop_in import standard_layout
+from normkit.torch._modules import BatchNormLayer
+from normkit.torch._running import track, unpack
+from normkit.torch._tensors import ARRAYS
+
+
+class SyncBatchNorm(BatchNormLayer):
+    """`torch.nn.SyncBatchNorm` for CPU and CUDA tensors, on any back end, with masks.
+
+    In training, the statistics are those of the valid elements on all ranks of `process_group`,
+    however many each rank has. Every rank has to call forward and backward, even without data.
+
+    It does not derive from `torch.nn.SyncBatchNorm`, which `DistributedDataParallel` refuses on
+    the CPU.
+    """
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        process_group: Any = None,
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        bias: bool = True,
+    ) -> None:
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
+        if not bias:
+            self.register_parameter("bias", None)
+        self.process_group = process_group
+
+    _check_input_dim = nn.SyncBatchNorm._check_input_dim
+    _check_non_zero_input_channels = nn.SyncBatchNorm._check_non_zero_input_channels
+
+    def forward(self, input: Tensor, mask: Tensor | None = None) -> Tensor:
+        distributed = self.training and dist.is_available() and dist.is_initialized()
+        if isinstance(input, fx.Proxy) or not distributed:
+            return super().forward(input, mask)
+        if dist.get_world_size(self.process_group) <= 1:
+            return super().forward(input, mask)
+        if torch.compiler.is_dynamo_compiling():
+            return torch.compiler.disable(self._synchronized)(input, mask)
+        return self._synchronized(input, mask)
+
+    def _synchronized(self, input: Tensor, mask: Tensor | None) -> Tensor:
+        inputs = input, self.weight, self.bias, mask
+        if ARRAYS[input.device] is None or not _context.PLAIN.issuperset(map(type, inputs)):
+            if mask is None:
+                return nn.SyncBatchNorm.forward(self, input)  # type: ignore[arg-type]
+            raise NotImplementedError("SyncBatchNorm takes masks with plain CPU and CUDA tensors")
+        if _context.transformed():
+            raise NotImplementedError(
+                "SyncBatchNorm does not work under torch.func or forward-mode differentiation"
+            )
+        self._check_input_dim(input)
+        running = self._running()
+        y, fields = NormkitSyncBatchNorm.apply(
+            standard_layout(input), *inputs[1:], self.eps, self.process_group
+        )
+        if running is not None:
+            track(running, fields)
+        return y
+
+    @classmethod
+    def convert_sync_batchnorm(cls, module: nn.Module, process_group: Any = None) -> nn.Module:
+        """`convert` the batch norm layers of a model, and no others, to `SyncBatchNorm`."""
+        from normkit.torch._convert import synchronize
+
+        return synchronize(module, process_group)
+
+
+class NormkitSyncBatchNorm(torch.autograd.Function):
+    """Returns y and the fields of the whole batch's moments."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Any, bias: Any, mask: Any, eps: float, group: Any
+    ) -> tuple[Tensor, Tensor]:
+        arrays, channels = ARRAYS[x.device], x.shape[1]
+        norm = "batch_norm", 1, 1, eps, 0.0
+        # Planning with a stand-in for the statistics finds any bad input before the collective.
+        fields = x.new_empty((MOMENT_FIELDS, channels), dtype=torch.float64)
+        _, mean, mean_rest, var = fields.unbind()
+        wide = _wide_parameters(x, weight, bias)
+        operation, inputs = prepare(arrays, norm, (x, *wide, mask, None, mean, var, mean_rest))
+
+        mask = inputs[MASK]
+        own = "moments", operation.plan.roles.reduced, 1, 0.0, 0.0
+        reducer, reduced = prepare(
+            arrays, own, (x, None, None, operation.ranked(mask), *[None] * 4)
+        )
+        whole = _gathered(reducer.moments(reduced), x.numel() // max(channels, 1), group)
+        torch.stack([whole.count, whole.mean, whole.mean_rest, whole.var], out=fields)
+        y, saved = operation.forward(inputs, None, None, True)
+
+        ctx.rest = operation, mask, group
+        ctx.save_for_backward(x, wide[0], saved.stats, fields, weight, mask)
+        ctx.mark_non_differentiable(fields)
+        return y, fields
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor, _: Any) -> tuple[Any, ...]:
+        if torch.compiler.is_dynamo_compiling():
+            return torch.compiler.disable(NormkitSyncBatchNorm.backward)(ctx, dy, None)
+        if _context.transformed() or not torch._C._has_storage(dy):
+            raise NotImplementedError("SyncBatchNorm takes no batched or forward-mode gradients")
+        operation, mask, group = ctx.rest
+        x, wide_weight, stats, fields, weight, _ = ctx.saved_tensors
+        want_x, want_weight, want_bias = ctx.needs_input_grad[:3]
+        with torch.no_grad():
+            saved = Saved(operation, x, wide_weight, mask, stats, None, 0)
+            dense_dy = dy if _context.in_memory(dy) else torch.zeros_like(x)
+            _, dweight, dbias, _ = operation.backward(saved, dense_dy, want_x=False)
+            dx = None
+            if want_x:
+                sums = torch.stack([dbias, dweight]).double()
+                dist.all_reduce(sums, group=group)
+                means = sums / fields[0].clamp(min=1)
+                dx = operation.backward(saved, dense_dy, means=means, want_parameters=False).x
+        # The parameters' gradients stay this rank's own: averaging them is the caller's job.
+        gradients = dx, dweight if want_weight else None, dbias if want_bias else None
+        if _context.needs_graph(x, weight, dy):
+            gradients = tuple(g if g is None else _Final.apply(g, x, weight, dy) for g in gradients)
+        return *gradients, None, None, None
+
+
+class _Final(torch.autograd.Function):
+    """A gradient that refuses to be differentiated by any of the tensors that it depends on."""
+
+    @staticmethod
+    def forward(ctx: Any, gradient: Tensor, *sources: Any) -> Tensor:
+        return gradient.clone()
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> Any:
+        raise NotImplementedError("SyncBatchNorm has no second derivatives across processes")
+
+
+def _wide_parameters(x: Tensor, weight: Any, bias: Any) -> tuple[Tensor, Tensor]:
+    """The sums that ranks exchange are these two's gradients, so both exist and are not halves."""
+    double = torch.float64 in [tensor.dtype for tensor in (x, weight, bias) if tensor is not None]
+    dtype = torch.float64 if double or not x.is_floating_point() else torch.float32
+    return (
+        x.new_ones(x.shape[1], dtype=dtype) if weight is None else weight.to(dtype),
+        x.new_zeros(x.shape[1], dtype=dtype) if bias is None else bias.to(dtype),
+    )
+
+
+def _gathered(own: Moments, size: int, group: Any) -> Moments:
+    """All ranks' moments merged, with the same bits on each. `size` counts masked values too."""
+    message = torch.stack(
+        [own.count, own.mean, own.mean_rest, own.var, own.var.new_full(own.var.shape, size)]
+    )
+    ranks = dist.get_world_size(group)
+    # Empty moments pad the ranks to a power of two, so that each round merges two halves.
+    table = message.new_zeros((1 << (ranks - 1).bit_length(), *message.shape))
+    dist.all_gather(list(table[:ranks].unbind()), message, group=group)
+    # Only if no rank has more than one value do they all look, and wait for their devices.
+    if size <= 1 and table.numel() and table[:, -1, 0].sum() == 1:
+        raise ValueError(
+            "all ranks together have one value per channel, and batch statistics need more than "
+            "one. Use layer norm, which needs no batch."
+        )
+    merged = unpack(table[:, :MOMENT_FIELDS].transpose(0, 1))
+    while len(merged.mean) > 1:
+        half = len(merged.mean) // 2
+        merged = _ranks(merged, slice(half)).merge(_ranks(merged, slice(half, None)))
+    return _ranks(merged, 0)
+
+
+def _ranks(moments: Moments, index: Any) -> Moments:
+    return Moments(*(f[index] if isinstance(f, Tensor) else f for f in vars(moments).values()))

@@ -1,0 +1,142 @@
+"""Tensors as the kernels' `Arrays`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from normkit import _cuda
+from normkit._arrays import Arrays, Form
+from normkit._backend import FLOATS, Kernels, Problem
+from normkit._cpu.kernels import CpuKernels
+from normkit._plan import INPUTS, Norm, Plan, make_plan
+from normkit.torch import _recycling
+
+_WHOLE = [np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)]
+TORCH_DTYPES = {dtype: getattr(torch, dtype.name) for dtype in (*FLOATS, *_WHOLE, np.dtype(bool))}
+NUMPY_DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
+
+
+def check_tensor(name: str, value: Any, device: torch.device | None = None) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(
+            f"{name} is a {type(value).__name__}: expected a tensor, as a call takes arrays of one "
+            "library on one device"
+        )
+    if value.is_nested or value.layout != torch.strided:
+        layout = "nested" if value.is_nested else value.layout
+        raise TypeError(f"{name} is a {layout} tensor: expected a dense one")
+    if value.dtype not in NUMPY_DTYPES:
+        raise TypeError(
+            f"{name} has dtype {value.dtype}: expected float64, float32, float16, bfloat16, "
+            "integers or booleans"
+        )
+    if device is not None and value.device != device:
+        raise ValueError(f"{name} is on {value.device}: expected {device}, where x is")
+
+
+def example_size(size: Any) -> int:
+    """A size or stride while tracing. Unlike `int`, this does not tie the graph to its value."""
+    if not isinstance(size, torch.SymInt):
+        return int(size)
+    return 2**20 if size.node.hint is None else int(size.node.hint)  # None depends on data
+
+
+def form_of(tensor: Tensor) -> Form:
+    dtype = NUMPY_DTYPES[tensor.dtype]
+    strides = tuple(example_size(stride) * dtype.itemsize for stride in tensor.stride())
+    return Form(tuple(map(example_size, tensor.shape)), strides, dtype, not tensor.is_neg())
+
+
+def plan_of(norm: Norm, inputs: tuple[Any, ...]) -> Plan:
+    """Checks a call on tensors of any kind. Where sizes are symbolic, the plan has examples."""
+    check_tensor("x", inputs[0])
+    for name, value in zip(INPUTS, inputs, strict=True):
+        if value is not None:
+            check_tensor(name, value, inputs[0].device)
+    return make_plan(norm, tuple(None if value is None else form_of(value) for value in inputs))
+
+
+class TensorArrays(Arrays):
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.device = device
+
+    def kernels(self, problem: Problem) -> Kernels:
+        if self.device.type == "cuda":
+            return _cuda.kernels(problem, self.device.index)
+        return CpuKernels(problem)
+
+    def accept(self, name: str, value: Any) -> Tensor:
+        check_tensor(name, value, self.device)
+        return value
+
+    def fingerprint(self, values: tuple[Any, ...]) -> Hashable | None:
+        try:
+            return tuple(
+                [
+                    None if t is None else (t.shape, t.stride(), t.dtype, t.device, t.is_neg())
+                    for t in values
+                ]
+            )
+        except (AttributeError, RuntimeError):  # not a tensor, or one without shape or strides
+            return None
+
+    def form(self, array: Tensor) -> Form:
+        return form_of(array)
+
+    def allocator(self, form: Form) -> Callable[[], Tensor]:
+        strides = tuple(stride // form.dtype.itemsize for stride in form.strides)
+        return _recycling.allocator(form.shape, strides, TORCH_DTYPES[form.dtype], self.device)
+
+    def empty(self, form: Form) -> Tensor:
+        return self.allocator(form)()
+
+    def copy(self, target: Tensor, source: Tensor) -> None:
+        target.copy_(source.detach())
+
+    def valid(self, mask: Tensor) -> Tensor:
+        valid = mask == 1
+        # Looking at the values would make the host wait for a GPU.
+        if mask.is_cpu and not torch.equal(valid, mask != 0):
+            raise ValueError(
+                f"mask holds {mask[valid != (mask != 0)][0].item()}: expected booleans, or 1 for "
+                "valid elements and 0 for the others"
+            )
+        return valid
+
+    def addresses(self, buffers: tuple[Any, ...]) -> tuple[int, ...]:
+        return tuple([0 if t is None else t.data_ptr() or _no_memory(t) for t in buffers])
+
+    def writable(self, array: Tensor) -> bool:
+        return not array.is_inference() or torch.is_inference_mode_enabled()
+
+    def threads(self) -> int:
+        return torch.get_num_threads()
+
+    def stream(self) -> int:
+        return torch._C._cuda_getCurrentRawStream(self.device.index)
+
+
+def _no_memory(tensor: Tensor) -> int:
+    """Kernels would take address 0 for an absent array."""
+    raise ValueError(
+        f"got a tensor of shape {tuple(tensor.shape)} whose storage was freed: expected data"
+    )
+
+
+def has_kernels(device: torch.device) -> bool:
+    """AMD's GPUs go by the name "cuda" too."""
+    return device.type == "cpu" or (device.type == "cuda" and torch.version.hip is None)
+
+
+class _Devices(dict[torch.device, TensorArrays | None]):
+    def __missing__(self, device: torch.device) -> TensorArrays | None:
+        return self.setdefault(device, TensorArrays(device) if has_kernels(device) else None)
+
+
+ARRAYS: dict[torch.device, Any] = _Devices()

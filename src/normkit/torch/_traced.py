@@ -1,0 +1,94 @@
+"""Calls that something is watching: a compiler, an exporter, a transform or a tensor subclass.
+
+These functions take and return only tensors and constants, so `torch.compile` can put them in its
+graph unread, and then run them on its fake tensors.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from normkit import _checks
+from normkit._plan import MASK, Norm, Plan
+from normkit.torch import _context, _formulas, _operators
+from normkit.torch._tensors import check_tensor, form_of, has_kernels, plan_of
+
+
+def forward(norm: Norm, inputs: tuple[Any, ...], out: Any, seed: Any) -> tuple[Any, ...]:
+    """y, the total, stats, the fields of the moments and the seed, each None if there is none."""
+    name, plan, x = norm[0], _plan(norm, inputs), inputs[0]
+    if out is not None:
+        check_tensor("out", out, x.device)
+        _checks.out(form_of(out), plan.y)
+        refuse_graph(out, inputs)
+    if not isinstance(seed, Tensor | torch.SymInt | None):
+        seed = _checks.seed(seed)
+    by_operator = (
+        has_kernels(x.device)
+        and _context.TRACEABLE.issuperset(map(type, inputs))
+        and not _context.transformed()
+        and _operators.differentiates(name, inputs)
+    )
+    drawn = None
+    if plan.problem.dropout and seed is None:
+        seed = drawn = draw_seed(x.device)
+        # A CUDA graph would replay the seed that a kernel was launched with.
+        by_operator &= x.is_cpu
+    if by_operator:
+        y, total, stats, fields = _operators.forward(name, plan, inputs, seed)
+    elif name == "moments":
+        y, total, stats, fields = None, None, None, _formulas.moments(plan, x, inputs[MASK])
+    else:
+        (y, total, fields), stats = _formulas.forward(plan, inputs, seed), None
+        fields = None if fields is None else fields.detach()
+    if out is not None:
+        out.copy_(y)
+    return y, total, stats, fields, drawn
+
+
+def backward(
+    norm: Norm, inputs: tuple[Any, ...], total: Any, stats: Any, seed: Any, dy: Any, dtotal: Any
+) -> tuple[Any, ...]:
+    plan = _plan(norm, inputs)
+    x, weight, bias, mask, _, mean, var, _ = inputs
+    if dtotal is not None and total is None:
+        raise ValueError("got dtotal: expected it only after add_layer_norm or add_rms_norm")
+    for name, gradient in {"dy": dy, "dtotal": dy if dtotal is None else dtotal}.items():
+        check_tensor(name, gradient, x.device)
+        _checks.shape(name, form_of(gradient), plan.y.shape, "the shape of y")
+    tape = _formulas.Tape(x if total is None else total, weight, mask, mean, var, seed)
+    return _operators.backward(norm[0], plan, tape, bias, stats, dy, dtotal)
+
+
+def moments(norm: Norm, inputs: tuple[Any, ...], total: Any) -> Tensor:
+    """The fields of the moments behind a norm's statistics."""
+    x = inputs[0] if total is None else total
+    return _formulas.moments(_plan(norm, inputs), x.detach(), inputs[MASK])
+
+
+def draw_seed(device: Any) -> Tensor:
+    return torch.randint(2**63 - 1, (), device=device)
+
+
+def refuse_graph(out: Any, inputs: tuple[Any, ...]) -> None:
+    if _context.needs_graph(out, *inputs):
+        raise ValueError(
+            "got out, and a tensor that requires grad: expected one or the other, as in PyTorch. "
+            "Leave out `out`, or call under torch.no_grad()."
+        )
+
+
+def _plan(norm: Norm, inputs: tuple[Any, ...]) -> Plan:
+    return plan_of(tuple(map(_constant, norm)), inputs)
+
+
+def _constant(option: Any) -> Any:
+    """A compiler makes symbols of numbers that it has seen change."""
+    if isinstance(option, tuple | list | range):
+        return tuple(map(_constant, option))
+    if isinstance(option, torch.SymFloat):
+        return float(option)
+    return int(option) if isinstance(option, torch.SymInt) else option
