@@ -64,6 +64,47 @@ def test_extreme_values(backend, call, dtype, values):
         case.check(backend)
 
 
+def check_rows_in_each_family(backend, x, dy_scale=1):
+    """Each row of x is one statistic. A sweep of rows crosses whatever threshold a kernel has."""
+    rows, length = x.shape
+    for each, arranged in [
+        (call("layer", rows, length), lambda a: a),
+        (call("rms", rows, length), lambda a: a),
+        (call("batch", length, rows), lambda a: a.T),
+        (call("batch", 2, rows, length // 2), lambda a: a.reshape(rows, 2, -1).swapaxes(0, 1)),
+    ]:
+        case = draw(each, x.dtype, eps=0)
+        case.x[...] = arranged(x)
+        case.dy *= arranged(np.broadcast_to(dy_scale, x.shape)).astype(x.dtype)
+        case.check(backend)
+
+
+@pytest.mark.parametrize("mean", [0, 1000])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_every_power_of_two(backend, dtype, mean):
+    limits = np.finfo(dtype)
+    scales = 2.0 ** np.arange(limits.minexp - limits.nmant, limits.maxexp)[:, None]
+    z = np.random.default_rng(1).uniform(-1, 1, (len(scales), 70))
+    x = (z + mean) / (1 + mean) * scales
+    check_rows_in_each_family(backend, x.astype(dtype), np.sqrt(scales))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_zero_at_every_distance_from_the_mean(backend, dtype):
+    means = np.geomspace(0.1, 1000, 250)[:, None]
+    z = np.random.default_rng(1).normal(size=(len(means), 70))
+    check_rows_in_each_family(backend, (z + means).astype(dtype))
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_pivot_at_every_distance_from_the_mean(backend, dtype):
+    """A run of k outliers among n lies about sqrt(n / k) standard deviations out."""
+    runs = np.geomspace(1, 2048, 120)[:, None]
+    z = np.random.default_rng(1).normal(size=(len(runs), 4096))
+    check_rows_in_each_family(backend, (z + 1e4 * (np.arange(4096) < runs)).astype(dtype))
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64", "bfloat16"])
 @pytest.mark.parametrize("size", ["huge", "tiny"])
 @every(CALLS)
