@@ -10,6 +10,7 @@ import os
 import platform
 import re
 import sys
+import time
 from contextlib import ExitStack
 from importlib import metadata
 from pathlib import Path
@@ -118,9 +119,22 @@ class Table:
         print(case.ljust(self.width), direction.ljust(4), *padded, flush=True)
 
 
+def proc_file(name):
+    """Its text on Linux, and nothing elsewhere."""
+    path = Path("/proc", name)
+    return path.read_text() if path.exists() else ""
+
+
+def seconds_of_other_programs():
+    """CPU time so far of all but this process and its finished children; 0 where unknown."""
+    user_nice_system = proc_file("stat").split()[1:4]
+    if not user_nice_system:
+        return 0
+    return sum(map(int, user_nice_system)) / os.sysconf("SC_CLK_TCK") - sum(os.times()[:4])
+
+
 def environment():
-    cpuinfo = Path("/proc/cpuinfo")
-    model = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
+    model = re.search(r"model name\s*: (.*)", proc_file("cpuinfo"))
     packages = ("normkit", "numba", "numpy", "torch", "jax", "onnxruntime")
     return {
         "cpu": model[1] if model else platform.processor(),
@@ -165,12 +179,14 @@ def main():
     timed = [name for name in worker.CONTENDERS if name in options.contenders]
 
     table, rows = Table(chosen, [name for name in worker.CONTENDERS if name in shown]), []
+    started, others = time.perf_counter(), seconds_of_other_programs()
     with mock.patch.dict(os.environ, NO_TRIMMING if options.no_trim else {}):
         for row in compare(chosen, timed, options.passes, options.duration):
             row["seconds"] = earlier.get((row["case"], row["pass"]), {}) | row["seconds"]
             row["speedup"] = speedups(row["seconds"])
             table.add(row)
             rows.append(row)
+    busy_cores = (seconds_of_other_programs() - others) / (time.perf_counter() - started)
 
     summary = summarize(rows)
     for name, passes in summary.items():
@@ -181,8 +197,11 @@ def main():
         for name, found in row["differs"].items():
             sizes = ", ".join(f"{result} by {size:.2g}" for result, size in found.items())
             print(f"! {row['case']}, {row['pass']}: {name} differs from {timed[0]} in {sizes}")
+    if busy_cores > 0.15:
+        print(f"! Other programs kept {busy_cores:.1f} cores busy. That stalls parallel kernels.")
     if options.json:
-        report = {"arguments": sys.argv[1:], **environment(), "rows": rows, "summary": summary}
+        report = {"arguments": sys.argv[1:], **environment(), "busy_cores": busy_cores}
+        report |= {"rows": rows, "summary": summary}
         options.json.write_text(json.dumps(report, indent=1) + "\n")
 
 

@@ -4,8 +4,10 @@ import importlib
 import math
 import multiprocessing
 import statistics
+import time
 import timeit
 from concurrent.futures import ProcessPoolExecutor
+from resource import RUSAGE_SELF, getrusage
 from typing import NamedTuple
 
 import numpy as np
@@ -53,8 +55,24 @@ def measure(contender, workload, direction, duration):
         samples = {name: _sample(array) for name, array in way.unpack(way.run()).items()}
         if workload.mask and "total" in samples:  # peers need not clear the total's padding
             samples["total"] *= _sample(np.broadcast_to(inputs["mask"], workload.shape))
-        measured.append((way.repeats * _median_seconds(way.run, duration), samples))
+        measured.append((way.repeats * _unstalled_seconds(way.run, duration), samples))
     return measured
+
+
+def _unstalled_seconds(run, duration):
+    """Two spinning threads can land on one core, where each call then waits out a time slice.
+
+    That says nothing about the kernel, so a slow call that keeps being preempted is timed again.
+    """
+    times = []
+    for _ in range(4):
+        preemptions, start = getrusage(RUSAGE_SELF).ru_nivcsw, time.perf_counter()
+        times.append(_median_seconds(run, duration))
+        calls = (time.perf_counter() - start) / times[-1]
+        if not 1e-3 < times[-1] < 0.1 or getrusage(RUSAGE_SELF).ru_nivcsw - preemptions < calls:
+            break
+        time.sleep(0.05)  # the threads go to sleep, and are placed afresh
+    return min(times)
 
 
 def _median_seconds(run, duration):
