@@ -61,7 +61,7 @@ class Gpu(Cpu):
             return self.cupy.empty(array.shape, array.dtype)
         low, high = byte_bounds(array)
         # Keeping the offset from a 256-byte boundary keeps a view's misalignment.
-        start = self.cupy.cuda.alloc(high - low + 256) + low % 256
+        start = self.cupy.cuda.alloc(high - low + low % 256) + low % 256
         start.copy_from_host(low, high - low)
         first = start + (array.ctypes.data - low)
         return self.cupy.ndarray(array.shape, array.dtype, first, array.strides)

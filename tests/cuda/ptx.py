@@ -301,8 +301,13 @@ class _Grid:
             return self.put(target, np.stack(halves, 1).view("u4")[:, 0])
         self.put(target, _convert(values[0], name))
 
+    def _div(self, name, target, a, b):
+        assert name[-1] in ("f32", "f64"), "kernels divide integers by multiplying"
+        self.put(target, np.divide(*self.each((a, b), name[-1])))
+
     def _rcp(self, name, target, value):
-        self.put(target, _approximate(np.reciprocal, self.get(value, name[-1])))
+        value = self.get(value, name[-1])
+        self.put(target, _approximate(np.reciprocal, value) if "approx" in name else 1 / value)
 
     def _rsqrt(self, name, target, value):
         self.put(target, _approximate(lambda x: 1 / np.sqrt(x), self.get(value, name[-1])))

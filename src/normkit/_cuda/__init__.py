@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
-from functools import cache
+from functools import cache, partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    import numpy as np
+
     from normkit._arrays import Arrays
     from normkit._backend import Array, Kernels, Problem
     from normkit._cuda.arrays import StagingArrays
 
 
+@cache
 def _require_extra() -> None:
     if find_spec("numba_cuda") is None:
         raise ImportError(
@@ -26,6 +31,18 @@ def kernels(problem: Problem, device: int) -> Kernels:
     from normkit._cuda.launch import CudaKernels, open_device
 
     return CudaKernels(problem, open_device(device))
+
+
+def running_kernel(dtype: np.dtype, device: int) -> Callable[..., None]:
+    """`_running.cpu_kernel` for a GPU and any float dtype.
+
+    It takes `(addresses, channels, momentum, unbiased, stream)`. The addresses are those of the
+    fields, the mean, the variance, and the counter or 0.
+    """
+    _require_extra()
+    from normkit._cuda.launch import open_device, update_running
+
+    return partial(update_running, open_device(device), dtype)
 
 
 @cache

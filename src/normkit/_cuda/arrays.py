@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from abc import abstractmethod
 from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cache, lru_cache
@@ -22,12 +23,6 @@ def size_in_bytes(form: Form) -> int:
     return math.prod(form.shape) * form.dtype.itemsize
 
 
-def reshaped(form: Form, shape: tuple[int, ...]) -> Form:
-    """The form with axes split or inserted, which never moves an element."""
-    view = as_strided(np.empty(0, np.uint8), form.shape, form.strides).reshape(shape)
-    return Form(view.shape, view.strides, form.dtype)
-
-
 @lru_cache(maxsize=256)
 def _copier(device: Device, target: Form, source: Form, validates: bool) -> Any:
     return device.program([schedule.copy(target, source, validates, device.chip)])
@@ -44,6 +39,21 @@ class DeviceArrays(Arrays):
     def form(self, array: Array) -> Form:
         return Form(tuple(array.shape), tuple(array.strides), array.dtype)
 
+    @abstractmethod
+    def view(self, array: Array, offset: int, form: Form) -> Array:
+        """The array's memory from this many bytes past its first element, in another form."""
+
+    def reshape(self, array: Array, shape: tuple[int, ...]) -> Array:
+        form = self.form(array)
+        # NumPy works out the strides. Splitting or inserting axes reads no element.
+        model = as_strided(np.empty(0, np.uint8), form.shape, form.strides).reshape(shape)
+        return self.view(array, 0, Form(model.shape, model.strides, form.dtype))
+
+    def field(self, array: Array, index: int) -> Array:
+        shape, strides, dtype, _ = self.form(array)
+        offset = index * strides[0] if math.prod(shape) else 0
+        return self.view(array, offset, Form(shape[1:], strides[1:], dtype))
+
     def copy(self, target: Array, source: Array) -> None:
         self._copy(target, source)
 
@@ -58,7 +68,7 @@ class DeviceArrays(Arrays):
         if 0 not in target.shape:
             forms = self.form(target), self.form(target if source is None else source)
             run = _copier(self.device, *forms, validates)
-            run((*self.addresses((source, target)), 0, 0), self.stream())
+            run((*self.addresses((source, target)), 0), self.stream())
         return target
 
 
@@ -69,15 +79,6 @@ class Staged:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: np.dtype
-
-    def reshape(self, shape: tuple[int, ...]) -> Staged:
-        form = reshaped(Form(self.shape, self.strides, self.dtype), shape)
-        return Staged(self.memory, self.address, *form[:3])
-
-    def __getitem__(self, index: tuple[int, Any]) -> Staged:
-        """array[i, ...]"""
-        address = self.address + index[0] * self.strides[0]
-        return Staged(self.memory, address, self.shape[1:], self.strides[1:], self.dtype)
 
 
 class StagingArrays(DeviceArrays):
@@ -90,6 +91,9 @@ class StagingArrays(DeviceArrays):
     def empty(self, form: Form) -> Array:
         memory = self.device.allocate(max(size_in_bytes(form), 1))
         return Staged(memory, memory.address, *form[:3])
+
+    def view(self, array: Array, offset: int, form: Form) -> Array:
+        return Staged(array.memory, array.address + offset, *form[:3])
 
     def addresses(self, buffers: tuple[Array, ...]) -> tuple[Any, ...]:
         return tuple(buffer.address if buffer else 0 for buffer in buffers)

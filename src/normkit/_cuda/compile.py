@@ -61,7 +61,8 @@ def assemble(ptx: str, capability: Capability) -> tuple[bytes, str]:
 @cache
 def _environment() -> bytes:
     here = Path(__file__).parent
-    sources = [*sorted(here.glob("*/*.py")), Path(__file__), here.with_name("_dropout.py")]
+    borrowed = [here.with_name(name) for name in ("_dropout.py", "_running.py")]
+    sources = [*sorted(here.glob("*/*.py")), Path(__file__), *borrowed]
     tools = version("numba-cuda"), nvjitlink.version()
     return repr(tools).encode() + b"".join(source.read_bytes() for source in sources)
 

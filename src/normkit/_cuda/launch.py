@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, Protocol
+
+import numpy as np
 
 from normkit._arrays import Arrays, Form
 from normkit._backend import Array, Problem
@@ -42,6 +44,23 @@ def open_device(ordinal: int | None) -> Device:
 
         ordinal = current_ordinal()
     return _device(ordinal or 0)
+
+
+@lru_cache(maxsize=256)
+def _updater(device: Device, *update: Any) -> Any:
+    return device.program([schedule.running(*update, chip=device.chip)])
+
+
+def update_running(
+    device: Device,
+    dtype: np.dtype,
+    addresses: tuple[int, ...],
+    channels: int,
+    momentum: float | None,
+    unbiased: bool,
+    stream: int,
+) -> None:
+    _updater(device, dtype, channels, momentum, unbiased)((*addresses, 0), stream)
 
 
 class CudaKernels:

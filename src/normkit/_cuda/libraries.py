@@ -5,14 +5,13 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Callable, Hashable
 from functools import cache, lru_cache, partial
-from operator import attrgetter
 from typing import Any
 
 from numba import cuda
 
 from normkit._arrays import Arrays, Form
 from normkit._backend import Array
-from normkit._cuda.arrays import DeviceArrays, reshaped, size_in_bytes
+from normkit._cuda.arrays import DeviceArrays, size_in_bytes
 from normkit._cuda.driver import current_ordinal, ordinal_of
 from normkit._cuda.launch import open_device
 
@@ -31,7 +30,7 @@ def finder(kind: type) -> Callable[[Array], Arrays]:
 
 class _LibraryArrays(DeviceArrays):
     name: str
-    kind: type
+    kind: Any
     mover: str
 
     @staticmethod
@@ -59,9 +58,6 @@ class _LibraryArrays(DeviceArrays):
         return value
 
 
-_describe_cupy = attrgetter("shape", "strides", "dtype", "data.device_id")
-
-
 class CupyArrays(_LibraryArrays):
     name, mover = "CuPy", "cupy.asarray"
 
@@ -78,7 +74,14 @@ class CupyArrays(_LibraryArrays):
 
     def fingerprint(self, values: tuple[Any, ...]) -> Hashable | None:
         try:
-            return tuple([None if value is None else _describe_cupy(value) for value in values])
+            return tuple(
+                [
+                    None
+                    if v is None
+                    else (v.shape, v.strides, v.dtype, v.data.device_id, v.data.ptr % v.itemsize)
+                    for v in values
+                ]
+            )
         except (AttributeError, ValueError):  # NumPy refuses `.data` for some dtypes
             return None
 
@@ -97,6 +100,11 @@ class CupyArrays(_LibraryArrays):
 
     def empty(self, form: Form) -> Array:
         return self.allocator(form)()
+
+    def view(self, array: Array, offset: int, form: Form) -> Array:
+        if 0 in form.shape:
+            return self.empty(form)
+        return self.kind(form.shape, form.dtype, array.data + offset, form.strides)
 
     def addresses(self, buffers: tuple[Array, ...]) -> tuple[Any, ...]:
         return tuple([0 if buffer is None else buffer.data.ptr for buffer in buffers])
@@ -128,8 +136,9 @@ class NumbaArrays(_LibraryArrays):
         with cuda.gpus[self.device.ordinal]:
             return self.kind(*form[:3], self._stream)
 
-    def reshape(self, array: Array, shape: tuple[int, ...]) -> Array:
-        return self.kind(*reshaped(self.form(array), shape)[:3], self._stream, array.gpu_data)
+    def view(self, array: Array, offset: int, form: Form) -> Array:
+        memory = array.gpu_data.view(offset) if offset else array.gpu_data
+        return self.kind(*form[:3], self._stream, memory)
 
     def addresses(self, buffers: tuple[Array, ...]) -> tuple[Any, ...]:
         return tuple(0 if b is None else b.device_ctypes_pointer.value or 0 for b in buffers)

@@ -7,10 +7,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import ml_dtypes
+import numpy as np
+
 from normkit._arrays import Form
 from normkit._backend import FLOAT64, STATS_FIELDS, Problem
 from normkit._cuda.kernels import merge, rows, strided
-from normkit._cuda.kernels.arguments import CHAIN, Backward, Copy, Forward, MaskSteps, Numbers, Variant
+from normkit._cuda.kernels.arguments import CHAIN, Backward, Copy, Forward, MaskSteps, Numbers, Running, Variant
+from normkit._cuda.kernels.running import Update, running_statistics
 from normkit._cuda.kernels.copy import Axis
 from normkit._cuda.kernels.copy import copy as copy_kernel
 from normkit._cuda.kernels.teams import WARP, Divisor, Teams, shared_bytes
@@ -80,6 +84,16 @@ def copy(target: Form, source: Form, validates: bool, chip: Chip) -> Launch:
     threads = chip.walk_block
     blocks = _ceil(math.prod(target.shape), threads)
     return Launch(variant, blocks, threads, 0, (Teams.of(1, 1, threads), tuple(axes)))
+
+
+def running(
+    dtype: np.dtype, channels: int, momentum: float | None, unbiased: bool, *, chip: Chip
+) -> Launch:
+    largest = float(ml_dtypes.finfo(dtype).max)
+    update = Update(channels, int(momentum is None), float(momentum or 0), int(unbiased), largest)
+    teams = Teams.of(1, chip.big_block, chip.big_block)
+    variant = Variant(running_statistics, Running, FLOAT64, given=dtype)
+    return Launch(variant, 1, teams.size, shared_bytes(teams, 1, 8), (teams, update))
 
 
 def _ceil(a: int, b: int) -> int:

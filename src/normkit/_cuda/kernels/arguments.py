@@ -52,7 +52,14 @@ class Backward(NamedTuple):
 class Copy(NamedTuple):
     x: Any
     y: Any
-    scratch: Any
+    seed: Any
+
+
+class Running(NamedTuple):
+    moments: Any
+    mean: Any
+    var: Any
+    batches: Any
     seed: Any
 
 
@@ -65,7 +72,7 @@ class Variant:
     """A kernel and its compile-time constants. Whatever it ignores keeps its default."""
 
     build: Callable[[Variant], Any]
-    buffers: Any  # Forward, Backward or Copy
+    buffers: Any  # one of the tuples above: pointers, and then a seed
     compute: np.dtype
     chunks: int = 1
     lanes: int = 1
@@ -90,6 +97,7 @@ class Variant:
             "mean": self.given,
             "var": self.given,
             "mask": np.dtype(bool),
+            "batches": np.dtype(np.int64),
             "stats": self.compute,
             "scratch": self.compute,
         }.get(name, FLOAT64)

@@ -19,7 +19,6 @@ from normkit._cuda.language import (
     constant,
     device,
     load,
-    magnitude,
     maximum,
     present,
     rsqrt,
@@ -99,7 +98,7 @@ def settle(moments: Any, root_eps: float, numbers: Numbers, like: Tile) -> Any:
     pivot, rest, variance, scale = moments
     inverse = unit_scale(scale)
     deviation = _root(variance)
-    spread, size = maximum(deviation * inverse, root_eps), magnitude(pivot * inverse)
+    spread, size = maximum(deviation * inverse, root_eps), abs(pivot * inverse)
     # A quarter keeps x - mean finite. Any more would overflow dx before the scale is applied.
     kept = where(maximum(spread, size) > numbers.wide, DOUBLE + 0.25, 1)
     kept = where((spread * numbers.wide < 1) & (size < 1), 2.0**96, kept)

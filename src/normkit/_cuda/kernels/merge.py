@@ -28,7 +28,6 @@ from normkit._cuda.language import (
     fold_max,
     fold_sum,
     load,
-    magnitude,
     maximum,
     present,
     reciprocal,
@@ -193,7 +192,7 @@ def merge_gradients(v: Variant) -> Any:
             for step in range(merge.steps):
                 _, _, peak, weight = gather(io, merge, item, member, step)
                 of_dy = cast(peak, DOUBLE)
-                of_g = of_dy * magnitude(weight)
+                of_g = of_dy * abs(weight)
                 peaks = maximum(peaks, stack(fold_max(of_dy, zero), fold_max(of_g, zero)))
             peaks = team_max(merge.teams, peaks)
         shrink, shrink_g = unstack(shrink_for(peaks, numbers))
@@ -233,7 +232,7 @@ def given_means(v: Variant) -> Any:
         weight = load(io.weight, item, exists & present(io.weight), DOUBLE + 1)
         mean_dy = load(io.means, item, exists, DOUBLE)
         means = stack(mean_dy, load(io.means + merge.items, item, exists, DOUBLE))
-        shrink = shrink_for(fold_max(magnitude(means * weight), DOUBLE), numbers)
+        shrink = shrink_for(fold_max(abs(means * weight), DOUBLE), numbers)
         _store_means(io, merge.items, item, exists, means * (weight * shrink), shrink)
 
     return kernel

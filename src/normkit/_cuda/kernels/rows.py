@@ -46,7 +46,6 @@ from normkit._cuda.language import (
     fetch,
     fold_sum,
     load,
-    magnitude,
     prefetch,
     present,
     reciprocal,
@@ -189,7 +188,7 @@ def rows_forward(v: Variant) -> Any:
             rest = where(numbers.center != 0, rest, 0)
             overflows = (scale == 1) & ~(square <= numbers.largest)
             poor = (5 * rest * rest >= square) & (pivot + rest != pivot)
-            faint = (scale == 1) & (square + floor < numbers.tiny) & (magnitude(pivot) < 1)
+            faint = (scale == 1) & (square + floor < numbers.tiny) & (abs(pivot) < 1)
             if not warp_any(overflows | poor | faint) or tries == _TRIES:
                 break
             pivot = where(faint, pivot * numbers.up, where(poor, pivot + rest, pivot))
@@ -285,7 +284,7 @@ def rows_backward(v: Variant) -> Any:
             h, dy = normalized_inside(unpack(packed_x), statistic, inside), unpack(packed_dy)
             if masked:
                 h, dy = where(valid, h, 0), where(valid, dy, 0)
-            mass = fold_sum(magnitude(dy), zero)
+            mass = fold_sum(abs(dy), zero)
             if any_of((mass > numbers.steep) & (kept == 1)):
                 share(rounds.totals, thread(), True, with_earlier(rounds, sums) * SHRINK)
                 sums, kept = no_sums, one * SHRINK
@@ -294,7 +293,7 @@ def rows_backward(v: Variant) -> Any:
 
             g = where(valid, dy * weight, 0) if masked else dy * weight
             mass, totals = unstack(team_sum(rows.teams, stack(mass, row_sums(g, h))))
-            size, shrink = fold_sum(magnitude(totals), zero), zero + 1
+            size, shrink = fold_sum(abs(totals), zero), zero + 1
             steep, faint = ~(size <= numbers.steep), (size < numbers.tiny) & (mass > 0) & (mass < 1)
             if warp_any(steep | faint):
                 shrink = where(steep, SHRINK, where(faint, 1 / SHRINK, shrink))

@@ -40,7 +40,6 @@ from normkit._cuda.language import (
     fold_max,
     fold_sum,
     load,
-    magnitude,
     maximum,
     present,
     reciprocal,
@@ -168,7 +167,7 @@ def strided_moments(v: Variant) -> Any:
                 x = where(valid, x, 0) if masked else x
                 if add:
                     store(io.total + place.start, at, inside, x)
-                peak = maximum(peak, fold_max(magnitude(x), zero))
+                peak = maximum(peak, fold_max(abs(x), zero))
                 x = x * scale
                 arrived = fold_sum(where(valid, weighs, 0), zero)
                 if numbers.center != 0:
@@ -290,7 +289,7 @@ def strided_backward(v: Variant) -> Any:
                         g, shrunk = g * weight, shrunk * weight
                     if masked:
                         g, shrunk, h = where(valid, g, 0), where(valid, shrunk, 0), where(valid, h, 0)
-                    peak = maximum(peak, fold_max(magnitude(g), zero))
+                    peak = maximum(peak, fold_max(abs(g), zero))
                     sums = sums + stack(fold_sum(shrunk, zero), fold_sum(shrunk * h, zero))
                 if with_dx:
                     h = where(projects, h, 0) if given else h

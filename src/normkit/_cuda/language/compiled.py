@@ -54,7 +54,6 @@ __all__ = [
     "fold_sum",
     "high_product",
     "load",
-    "magnitude",
     "maximum",
     "prefetch",
     "present",
@@ -98,24 +97,10 @@ def where(e: Emitter, condition: Value, a: Value, b: Value) -> Value:
     return Value(kind, e.select(chosen, e.spread(a, kind), e.spread(b, kind)))
 
 
-def _each(e: Emitter, instruction: str, *vectors: Any) -> Any:
-    """One floating-point instruction on every element."""
-    element = vectors[0].type.element
-    name = f"{instruction}.f{64 if element == F64 else 32}"
-    text = f"{name} {', '.join(f'${i}' for i in range(len(vectors) + 1))};"
-    operands = zip(*map(e.elements, vectors), strict=True)
-    return e.vector([e.ptx(text, element, *each) for each in operands])
-
-
-@primitive
-def magnitude(e: Emitter, tile: Value) -> Value:
-    return Value(tile.type, _each(e, "abs", tile.llvm))
-
-
 def _refined(e: Emitter, instruction: str, tile: Value, power: int) -> Value:
     """x ** (-1 / power). Exact float64 forms are calls, which spill a whole tile's registers."""
     x = tile.llvm
-    guess = _each(e, instruction, x)
+    guess = e.each(instruction, x)
     if tile.type.dtype == FLOAT64:
         one, part = (e.spread(Value(types.float64, F64(n)), tile.type) for n in (1, 1 / power))
         for _ in range(2):  # Newton's steps, from 20 bits
@@ -141,7 +126,7 @@ def advance(e: Emitter, counter: Value, by: Value) -> Value:
 
 
 def _max(e: Emitter, a: Any, b: Any) -> Any:
-    return _each(e, "max", a, b)
+    return e.each("max", a, b)
 
 
 @primitive
@@ -271,7 +256,7 @@ def _butterfly(e: Emitter, instruction: str, tile: Value, lanes: Value) -> Value
         before = e.block
         with e.if_then(e.icmp_unsigned("!=", e.and_(bits, I32(offset)), I32(0))):
             other = e.map(functools.partial(_shuffle, e, offset), tile)
-            combined, inside = _each(e, instruction, tile.llvm, other.llvm), e.block
+            combined, inside = e.each(instruction, tile.llvm, other.llvm), e.block
         merged = e.phi(tile.type.llvm)
         merged.add_incoming(tile.llvm, before)
         merged.add_incoming(combined, inside)

@@ -14,7 +14,6 @@ from numpy.typing import ArrayLike, DTypeLike
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 where = np.where
-magnitude = np.abs
 maximum = np.fmax
 
 

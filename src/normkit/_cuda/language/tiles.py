@@ -105,6 +105,14 @@ class Emitter(ir.IRBuilder):
             return call
         return [call] if len(outputs) == 1 else [self.extract_value(call, i) for i in range(len(outputs))]
 
+    def each(self, instruction: str, *vectors: Any) -> Any:
+        """One floating-point instruction on every element."""
+        element = vectors[0].type.element
+        registers = ", ".join(f"${i}" for i in range(len(vectors) + 1))
+        text = f"{instruction}.f{64 if element == F64 else 32} {registers};"
+        operands = zip(*map(self.elements, vectors), strict=True)
+        return self.vector([self.ptx(text, element, *each) for each in operands])
+
     def elements(self, vector: Any) -> list[Any]:
         return [self.extract_element(vector, I32(i)) for i in range(vector.type.count)]
 
@@ -237,6 +245,7 @@ def _register_operators() -> None:
     for name, symbol in dict(lt="<", le="<=", gt=">", ge=">=", eq="==", ne="!=").items():
         _register(getattr(operator, name), functools.partial(_comparison, symbol), *pairs)
     _register(operator.invert, _invert, (TileType,))
+    _register(abs, lambda e, tile: Value(tile.type, e.each("abs", tile.llvm)), (TileType,))
 
 
 _register_operators()

@@ -1,0 +1,50 @@
+"""The update of a batch norm's running statistics, in place and by one block."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from numba import cuda
+
+from normkit import _running
+from normkit._cuda.kernels.arguments import Running, Variant
+from normkit._cuda.kernels.formulas import DOUBLE
+from normkit._cuda.kernels.teams import Teams, team_max
+from normkit._cuda.language import advance, device, load, present, store, thread, where
+
+_blend = device(_running.blend)
+_estimate = device(_running.estimate)
+
+
+class Update(NamedTuple):
+    channels: int
+    cumulative: int  # whether the momentum is 1 / batches
+    momentum: float
+    unbiased: int
+    largest: float  # of the statistics' dtype
+
+
+def running_statistics(v: Variant) -> Any:
+    @cuda.jit
+    def kernel(io: Running, teams: Teams, update: Update) -> None:
+        channels, origin = update.channels, thread() * 0
+        batches = load(io.batches, origin, present(io.batches), DOUBLE) + 1
+        momentum = where(update.cumulative != 0, 1 / batches, update.momentum)
+        updated, first = DOUBLE, 0
+        while first < channels:
+            at, first = thread() + first, advance(first, teams.size)
+            exists = at < channels
+            count = load(io.moments, at, exists, DOUBLE)
+            mean = load(io.moments + channels, at, exists, DOUBLE)
+            var = load(io.moments + 3 * channels, at, exists, DOUBLE)
+            var = _estimate(count, var, update.unbiased != 0)
+            mean, mean_fits = _blend(load(io.mean, at, exists, DOUBLE), mean, momentum, update.largest)
+            var, var_fits = _blend(load(io.var, at, exists, DOUBLE), var, momentum, update.largest)
+            usable = (count > 0) & mean_fits & var_fits
+            store(io.mean, at, usable, mean)
+            store(io.var, at, usable, var)
+            updated = where(usable, 1, updated)
+        counts = (team_max(teams, updated) > 0) & (thread() == 0) & present(io.batches)
+        store(io.batches, origin, counts, batches)
+
+    return kernel

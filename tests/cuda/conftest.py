@@ -1,0 +1,18 @@
+import pytest
+
+from normkit import _cuda
+from tests.contract.backends import Gpu
+from tests.cuda import standin
+
+
+@pytest.fixture
+def driver():
+    with standin.installed() as driver:
+        yield driver
+
+
+@pytest.fixture(params=["ptx", pytest.param("gpu", marks=pytest.mark.gpu)])
+def staging(request):
+    """normkit's own device arrays, on the stand-in and on a GPU."""
+    request.getfixturevalue("driver") if request.param == "ptx" else Gpu()
+    return _cuda.staging()

@@ -1,0 +1,32 @@
+"""The running-statistics kernel against the formula on NumPy arrays."""
+
+import numpy as np
+import pytest
+
+from normkit import _cuda
+from normkit._moments import Moments
+from normkit._running import advance
+from tests.contract.cases import DTYPES
+
+
+@pytest.mark.parametrize(
+    ("dtype", "momentum", "unbiased", "counted"),
+    [("float32", 0.1, True, True), ("float32", None, False, True), ("float16", 0.5, True, False)],
+)
+@pytest.mark.parametrize("usable", [True, False])
+def test_it_follows_advance(staging, dtype, momentum, unbiased, counted, usable):
+    channels, rng = 600, np.random.default_rng(0)
+    fields = rng.uniform(1, 2, (4, channels))
+    fields[0], fields[2] = rng.integers(0, 4, channels) * usable, 0
+    fields[1, ::7], fields[3, ::11] = np.inf, 1e300
+    mean, var = rng.uniform(1, 2, (2, channels)).astype(DTYPES[dtype])
+    batches = np.array(3)
+    expected = advance(mean, var, batches, Moments(*fields[[0, 1, 3]]), momentum, unbiased)
+
+    staged = [staging.upload(array) for array in (fields, mean, var, batches)]
+    addresses = staging.addresses((*staged[:3], staged[3] if counted else None))
+    _cuda.running_kernel(mean.dtype, 0)(addresses, channels, momentum, unbiased, 0)
+    new_mean, new_var, new_batches = map(staging.download, staged[1:])
+    np.testing.assert_array_max_ulp(new_mean, expected[0])
+    np.testing.assert_array_max_ulp(new_var, expected[1])
+    assert new_batches == (expected[2] if counted else batches)
