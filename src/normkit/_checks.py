@@ -14,6 +14,8 @@ from normkit._backend import FLOAT64, FLOATS
 
 
 def integer(name: str, value: Any) -> int:
+    if type(value) is int:
+        return value
     if isinstance(value, bool) or not hasattr(value, "__index__") or np.ndim(value):
         raise TypeError(f"{name} must be an integer, got {value!r}")
     return operator.index(value)

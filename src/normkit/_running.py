@@ -13,14 +13,18 @@ from numba.extending import NativeValue, models, register_jitable, register_mode
 
 from normkit._backend import FLOAT32, FLOAT64, Array
 from normkit._cpu.compile import OPTIONS, compiled
-from normkit._cpu.job import _address
+from normkit._cpu.objects import PythonObject
 from normkit._cpu.vector import emitting
+from normkit._cuda import running_kernel
 from normkit._moments import Moments, unpack
-from normkit._namespace import NUMPY, common
+from normkit._namespace import NAMESPACES, NUMPY, common
 
 _CUMULATIVE = -1.0  # stands for momentum=None in compiled code
 _INT64 = np.dtype(np.int64)
-_describe = attrgetter("shape", "dtype", "flags.carray")  # dense, aligned and writable
+_DESCRIBE = {
+    "NumPy": attrgetter("shape", "dtype", "flags.carray", "device"),  # dense, aligned and writable
+    "CuPy": attrgetter("shape", "dtype", "flags.c_contiguous", "data.device_id"),
+}
 
 
 @register_jitable(error_model="numpy")
@@ -84,19 +88,25 @@ def over_examples(moments: Moments, unbiased: bool) -> Moments:
 def advanced_in_place(
     saved: Any, mean: Array, var: Array, batches: Array, momentum: float | None, unbiased: bool
 ) -> bool:
-    """Run `cpu_kernel` on a batch norm's saved moments, if all the arrays are as it needs them."""
-    fields = getattr(saved, "fields", None)
-    if not type(fields) is type(mean) is type(var) is type(batches) is np.ndarray:
+    """`advance` as one kernel on a batch norm's saved moments, if the arrays allow that."""
+    fields: Any = getattr(saved, "fields", None)
+    if not type(fields) is type(mean) is type(var) is type(batches):
         return False
-    dtype, channels = mean.dtype, fields.shape[1]
-    fit = (
-        dtype in (FLOAT32, FLOAT64)
-        and _describe(mean) == _describe(var) == ((channels,), dtype, True)
-        and _describe(batches) == ((), _INT64, True)
-    )
-    if fit:
+    dtype, channels, space = mean.dtype, fields.shape[1], NAMESPACES[type(fields)]
+    if space.name not in _DESCRIBE or dtype not in (FLOAT32, FLOAT64):
+        return False
+    describe = _DESCRIBE[space.name]
+    place = describe(fields)[-1]
+    fit = describe(mean) == describe(var) == ((channels,), dtype, True, place)
+    if not fit or describe(batches) != ((), _INT64, True, place):
+        return False
+    if space is NUMPY:
         cpu_kernel(dtype)(fields, mean, var, batches, channels, momentum, unbiased)
-    return fit
+    else:
+        arrays = saved.operation.arrays
+        addresses = arrays.addresses((fields, mean, var, batches))
+        running_kernel(dtype, place)(addresses, channels, momentum, unbiased, arrays.stream())
+    return True
 
 
 def _advance_in_place(
@@ -131,7 +141,7 @@ register_model(_Buffer)(models.PointerModel)
 @unbox(_Buffer)
 def _unbox_buffer(kind: _Buffer, item: Any, c: Any) -> NativeValue:
     with emitting(c.builder):
-        address = _address(c.pyapi, item).ir
+        address = PythonObject(c.pyapi, item).as_word().ir
     return NativeValue(c.builder.inttoptr(address, c.context.get_value_type(kind)))
 
 

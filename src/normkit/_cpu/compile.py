@@ -32,16 +32,23 @@ if hasattr(os, "register_at_fork"):
 
 
 @cache
-def _environment() -> bytes:
-    here = Path(__file__).parent
-    sources = [*sorted(here.glob("*.py")), here.with_name("_dropout.py")]
-    target = numba.__version__, numba.config.CPU_NAME, sorted(machine.FEATURES)
-    return repr(target).encode() + b"".join(source.read_bytes() for source in sources)
+def _sources(folder: Path) -> bytes:
+    return hashlib.sha256(b"".join(map(Path.read_bytes, sorted(folder.glob("*.py"))))).digest()
+
+
+# Read now, as an upgrade could replace the files under a running program.
+_HERE = Path(__file__).parent
+_SHARED = b"".join(_HERE.with_name(name).read_bytes() for name in ("_backend.py", "_dropout.py"))
+_TARGET = numba.__version__, numba.config.CPU_NAME, sorted(machine.FEATURES)
+_ENVIRONMENT = _sources(_HERE) + hashlib.sha256(_SHARED + repr(_TARGET).encode()).digest()
 
 
 def compiled(decorator: Callable[..., Any], function: Any, signature: Any, **options: Any) -> Any:
     """`decorator(signature, **options)(function)`, for `numba.njit` or `numba.cfunc`."""
-    digest = hashlib.sha256(_environment() + str(signature).encode()).hexdigest()[:16]
+    if numba.config.DISABLE_JIT:
+        raise RuntimeError("normkit's kernels cannot run as Python: unset NUMBA_DISABLE_JIT")
+    own = _sources(Path(function.__code__.co_filename).parent)
+    digest = hashlib.sha256(_ENVIRONMENT + own + str(signature).encode()).hexdigest()[:16]
     twin = FunctionType(function.__code__, function.__globals__, function.__name__)
     twin.__qualname__ = f"{function.__name__}_{digest}"
     try:

@@ -2,28 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any, NamedTuple
 
 from normkit import _dropout
 from normkit._cpu.job import Job
 from normkit._cpu.machine import LANES
-from normkit._cpu.memory import Pointer, Table
-from normkit._cpu.sums import Term, sum_run
+from normkit._cpu.memory import Table
+from normkit._cpu.sums import Term
 from normkit._cpu.vector import (
-    F64,
     I32,
     Cell,
     Lanes,
     Value,
     constant,
-    either,
     fma,
     lane_numbers,
     short_vectors,
     splat,
-    vectors,
     when,
     where,
 )
@@ -66,6 +61,7 @@ class Run:
         self.job, self.start, self.mask_start = job, start, mask_start
         self.x = (job.total if job.variant.add and job.variant.forward else job.x) + start
         self.mask = job.mask + mask_start
+        self.result = (job.y if job.variant.forward else job.dx) + start
 
     def shifted(self, offset: Value, mask_offset: Value) -> Run:
         return Run(self.job, self.start + offset, self.mask_start + mask_offset)
@@ -85,56 +81,37 @@ class Run:
     def deviation_terms(self, at: Lanes, statistic: Statistic) -> list[Term]:
         """d and d², and 1 for each valid element if a mask makes their number unknown."""
         valid = self.valid(at)
-        self.x.prefetch(at.shifted(self.job.sum_ahead))
         d = where(valid, statistic.deviation(self.x[at]), 0)
         counted = [where(valid, constant(1, d.kind), 0)] if self.job.variant.masks_elements else []
         return [d, (d, d), *counted]
 
-    def sum_deviations(self, length: Value, statistic: Statistic) -> list[Value]:
-        """The sums of d and d², and the number of valid elements."""
-        job, terms = self.job, partial(self.deviation_terms, statistic=statistic)
-        sums = sum_run(length, 2 + job.variant.masks_elements, job.real, terms)
-        return [*sums, length.to(F64)][:3]
-
-    def sum_gradients(self, length: Value, statistics: Callable[[Lanes], Statistic]) -> list[Value]:
-        """The sums of dy and dy * h."""
-
-        def terms(at: Lanes) -> list[Term]:
-            dy, h = self.gradient_factors(at, statistics(at))
-            return [dy, (dy, h)]
-
-        return sum_run(length, 2, self.job.real, terms)
-
-    def to_write(self, length: Value) -> Iterator[Lanes]:
-        """The vectors whose results are due. A hidden run has none, and gets zeros."""
-        for skipped in either(self.skipped):
-            if skipped:
-                self.clear(length)
-            else:
-                yield from vectors(length)
-
-    def write_output(self, at: Lanes, statistic: Statistic, weight: Value, bias: Value) -> None:
-        self._prefetch(at, self.job.x, *([self.job.residual] if self.job.variant.add else []))
-        y = fma(statistic.normalized(self.x[at]), weight, bias)
-        self._write(self.job.y, at, y)
+    def output(self, at: Lanes, statistic: Statistic, weight: Value, bias: Value) -> Value:
+        return fma(statistic.normalized(self.x[at]), weight, bias)
 
     def gradient_factors(self, at: Lanes, statistic: Statistic) -> tuple[Value, Value]:
         """dy and h, both 0 where masked."""
         valid, dy = self.valid(at), self.job.dy + self.start
-        for source in (self.x, dy):
-            source.prefetch(at.shifted(self.job.sum_ahead))
         return where(valid, dy[at], 0), where(valid, statistic.normalized(self.x[at]), 0)
 
+    def gradient_terms(self, at: Lanes, statistic: Statistic) -> list[Term]:
+        dy, h = self.gradient_factors(at, statistic)
+        return [dy, (dy, h)]
+
     def input_gradient(self, at: Lanes, statistic: Statistic, weight: Value) -> Value:
-        self._prefetch(at, self.job.x, self.job.dy)
         centred = (self.job.dy + self.start)[at] * weight - statistic.mean_g
-        h = statistic.normalized(self.x[at])
-        # Constant statistics make the gradient independent of x, even of a NaN in it.
-        slope = where(statistic.mean_gh == 0, centred, fma(h, -statistic.mean_gh, centred))
+        slope = fma(statistic.normalized(self.x[at]), -statistic.mean_gh, centred)
+        if self.job.variant.takes_statistics:
+            # Constant statistics make the gradient independent of x, even of a NaN in it.
+            slope = where(statistic.mean_gh == 0, centred, slope)
         return slope * statistic.rstd * statistic.scale
 
-    def write_gradient(self, at: Lanes, statistic: Statistic, weight: Value) -> None:
-        self._write(self.job.dx, at, self.input_gradient(at, statistic, weight))
+    def write(self, at: Lanes, value: Value) -> None:
+        """Store y in forward, and dx in backward."""
+        self.result[at] = self.masked(at, value)
+
+    @property
+    def aligned(self) -> Value:
+        return self.result.address % (LANES * self.result.dtype.itemsize) == 0
 
     def clear(self, length: Value) -> None:
         """Write the zeros of a hidden run."""
@@ -145,17 +122,16 @@ class Run:
                 for at in short_vectors(length):
                     (target + self.start)[at] = 0
 
-    def _prefetch(self, at: Lanes, *sources: Pointer) -> None:
-        for source in sources:
-            (source + self.start).prefetch(at.shifted(self.job.write_ahead))
-
     def masked(self, at: Lanes, value: Value) -> Value:
         return where(self.valid(at), value, 0) if self.job.variant.masks_elements else value
 
-    def _write(self, target: Pointer, at: Lanes, value: Value) -> None:
-        target += self.start
-        aligned = target.address % (LANES * target.dtype.itemsize) == 0
-        target.write(at, self.masked(at, value), aligned & (self.job.past_cache != 0))
+    def prefetch(self, at: Lanes, ahead: Value) -> None:
+        """Only in loops for data beyond the caches: for the rest it costs more than it saves."""
+        job = self.job
+        sources = [job.x, job.residual] if job.variant.forward else [job.x, job.dy]
+        for source in sources[: 1 + (job.variant.add or not job.variant.forward)]:
+            if at.past_cache:
+                (source + ahead + self.start).prefetch(at)
 
 
 class AddedRun(Run):
@@ -171,17 +147,26 @@ class AddedRun(Run):
     def write_total(self, at: Lanes) -> None:
         job = self.job
         x, residual = job.x + self.start, job.residual + self.start
-        for source in (x, residual):
-            source.prefetch(at.shifted(job.sum_ahead))
         self.x[at] = self.masked(at, residual[at] + self._dropped(at, x[at]))
 
-    def write_gradient(self, at: Lanes, statistic: Statistic, weight: Value) -> None:
-        job, gradient = self.job, Cell(self.input_gradient(at, statistic, weight))
-        with when(job.dtotal.present):
-            gradient.value += (job.dtotal + self.start)[at]
-        with when(job.dresidual.present):
-            self._write(job.dresidual, at, gradient.value)
-        self._write(job.dx, at, self._dropped(at, gradient.value))
+    def write(self, at: Lanes, value: Value) -> None:
+        job = self.job
+        if not job.variant.forward:
+            gradient = Cell(value)
+            with when(job.dtotal.present):
+                gradient.value += (job.dtotal + self.start)[at]
+            with when(job.dresidual.present):
+                (job.dresidual + self.start)[at] = self.masked(at, gradient.value)
+            value = self._dropped(at, gradient.value)
+        super().write(at, value)
+
+    @property
+    def aligned(self) -> Value:
+        job = self.job
+        if job.variant.forward:
+            return super().aligned
+        apart = (job.dresidual.address - job.dx.address) % (LANES * job.dx.dtype.itemsize)
+        return super().aligned & ((apart == 0) | ~job.dresidual.present)
 
     def _dropped(self, at: Lanes, value: Value) -> Value:
         job, result = self.job, Cell(value)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Hashable
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -13,8 +12,9 @@ from normkit._arrays import Arrays, Form
 from normkit._backend import Array, Kernels, Problem
 from normkit._cpu import buffers
 from normkit._cpu.kernels import CpuKernels
+from normkit._cpu.objects import fingerprinter
 
-_describe = attrgetter("shape", "strides", "dtype", "flags.aligned", "__class__")
+_ANY_ARRAY = np.empty(0)
 
 
 def library_of(kind: type) -> str | None:
@@ -58,10 +58,7 @@ class HostArrays(Arrays):
             raise ValueError(f"{name} is ragged: expected rows of equal length") from error
 
     def fingerprint(self, values: tuple[Any, ...]) -> Hashable | None:
-        try:
-            return tuple([None if value is None else _describe(value) for value in values])
-        except AttributeError:
-            return None
+        return fingerprinter()((_ANY_ARRAY, values))
 
     def form(self, array: Array) -> Form:
         dtype = array.dtype

@@ -23,13 +23,15 @@ from numba.extending import (
 
 from normkit._backend import FLOAT64
 from normkit._cpu.memory import BYTE, Pointer, stored_kind
+from normkit._cpu.objects import PythonObject, word
 from normkit._cpu.schedule import Settings, Variant
-from normkit._cpu.vector import F64, I64, Cell, Value, builder, either, emitting, when
+from normkit._cpu.vector import F64, I64, Value, builder, emitting, loop, when
 
 SETTINGS = {field.name: field.type == "float" for field in fields(Settings)}
-# `team` is the address of the function that runs tasks on `threads` threads. They share out each
-# unit's parts if `split`, and else the units.
-CALL = ("scratch", "ones", "zeros", "team", "threads", "split", "seed")
+# `team` is the address of the function that runs tasks on `threads` threads, out of a pool of
+# `cap`. They share out each unit's parts if `split`, and else the units.
+CALL = ("ones", "zeros", "scratch", "seed", "team", "threads", "split", "cap")
+STACK_SCRATCH = 32 * 1024
 BUFFERS = {
     True: "x weight bias mask residual mean var mean_rest y total stats moments".split(),  # noqa: SIM905
     False: "dy x weight mask stats dtotal means dx dresidual dweight dbias".split(),  # noqa: SIM905
@@ -43,7 +45,10 @@ def pack(settings: Settings) -> np.ndarray:
 
 
 class JobType(types.Type):
-    """From Python, a job is the tuple (packed settings, buffers, *CALL)."""
+    """From Python, a job is the tuple ((packed settings, ones, zeros), buffers, *rest of CALL).
+
+    A serial call may stop after the seed. A scratch of None is STACK_SCRATCH bytes of stack.
+    """
 
     def __init__(self, variant: Variant) -> None:
         self.variant = variant
@@ -59,10 +64,6 @@ register_model(JobType)(
 )
 
 
-def _word(words: ir.Value, number: int) -> ir.Value:
-    return builder().gep(words, [I64(number)])
-
-
 class Job:
     """A job as vector code sees it: settings are values, and buffers are pointers."""
 
@@ -76,23 +77,25 @@ class Job:
 
     def __getattr__(self, name: str) -> Any:
         with builder().goto_block(self._prologue):
-            word = Value(builder().load(_word(self._words, self._names.index(name))))
-            value = self._typed(name, word)
+            value = self._typed(name, Value(builder().load(self._place(name))))
         setattr(self, name, value)
         return value
 
     def raise_flag(self, name: str, condition: Value) -> None:
         """Set a word for the caller. Threads may race, as they all store the same."""
         with when(condition):
-            builder().store(I64(1), _word(self._words, self._names.index(name)))
+            builder().store(I64(1), self._place(name))
 
-    def _typed(self, name: str, word: Value) -> Value | Pointer:
+    def _place(self, name: str) -> ir.Value:
+        return builder().gep(self._words, [I64(self._names.index(name))])
+
+    def _typed(self, name: str, raw: Value) -> Value | Pointer:
         if name in _LIKE_X:
-            return Pointer.at(word, self.variant.dtype, self.real)
+            return Pointer.at(raw, self.variant.dtype, self.real)
         dtypes = {"mask": BYTE, "stats": self.variant.compute}
         if name in (*dtypes, "mean_rest", "moments", "means"):
-            return Pointer.at(word, dtypes.get(name, FLOAT64))
-        return word.view(F64) if SETTINGS.get(name) else word
+            return Pointer.at(raw, dtypes.get(name, FLOAT64))
+        return raw.view(F64) if SETTINGS.get(name) else raw
 
 
 @infer_getattr
@@ -108,50 +111,27 @@ def _read_word(context: Any, emit: ir.IRBuilder, kind: JobType, words: Any, name
     return emit.load(emit.gep(words, [I64(kind.names.index(name))]))
 
 
-def _address(api: Any, item: ir.Value) -> Value:
-    """Of an array's data; an integer as it is; 0 for None.
-
-    One kernel thus takes any rank, dtype and library, without Numba's cost of typing arrays.
-    """
-    emit, result = builder(), Cell(0)
-    with when(Value(cgutils.is_not_null(emit, item)) & ~_same(item, api.borrow_none())):
-        for integer in either(_same(api.get_type(item), api.get_c_object("PyLong_Type"))):
-            if integer:
-                result.value = Value(api.long_as_ulonglong(item))
-            else:  # NumPy's ABI puts the data pointer straight after the object's header
-                words = emit.bitcast(item, I64.as_pointer())
-                result.value = Value(emit.load(_word(words, object.__basicsize__ // 8)))
-    return result.value
-
-
-def _same(first: ir.Value, second: ir.Value) -> Value:
-    return Value(builder().icmp_unsigned("==", first, builder().bitcast(second, first.type)))
-
-
 @unbox(JobType)
 def _unbox_job(kind: JobType, job: ir.Value, c: Any) -> NativeValue:
-    api, emit = c.pyapi, c.builder
-    words = cgutils.alloca_once(emit, I64, size=len(kind.names))
+    emit, names = c.builder, kind.names
+    words = cgutils.alloca_once(emit, I64, size=len(names))
+    stack = cgutils.alloca_once(emit, I64, size=STACK_SCRATCH // 8)
     with emitting(emit):
-        settings = emit.inttoptr(_address(api, api.tuple_getitem(job, 0)).ir, words.type)
-        cgutils.raw_memcpy(emit, words, settings, I64(len(SETTINGS)), 8)
-        sources = (
-            (job, 2, len(SETTINGS), len(CALL)),
-            (
-                api.tuple_getitem(job, 1),
-                0,
-                len(SETTINGS) + len(CALL),
-                len(BUFFERS[kind.variant.forward]),
-            ),
-        )
-        for source, first_item, first_word, count in sources:
-            with cgutils.for_range(emit, I64(count)) as each:
-                get = api._get_function(
-                    ir.FunctionType(api.pyobj, [api.pyobj, I64]), "PyTuple_GetItem"
-                )
-                item = emit.call(get, [source, emit.add(each.index, I64(first_item))])
-                place = emit.gep(words, [emit.add(each.index, I64(first_word))])
-                emit.store(_address(api, item).ir, place)
+        given, start = PythonObject(c.pyapi, job), Value(emit.ptrtoint(words, I64))
+
+        def copy(source: PythonObject, skip: int, first_name: str) -> None:
+            for index in loop(skip, source.length):
+                place = word(start, index + (names.index(first_name) - skip))
+                emit.store(source[index].as_word().ir, place)
+
+        cgutils.raw_memcpy(emit, words, word(given[0][0].as_word(), 0), I64(len(SETTINGS)), 8)
+        for name, serial in (("team", 0), ("threads", 1), ("split", 0), ("cap", 1)):
+            emit.store(I64(serial), word(start, names.index(name)))
+        copy(given[0], 1, "ones")
+        copy(given[1], 0, BUFFERS[kind.variant.forward][0])
+        copy(given, 2, "scratch")
+        with when(given[2].is_none):
+            emit.store(emit.ptrtoint(stack, I64), word(start, names.index("scratch")))
     return NativeValue(words)
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any
+from time import perf_counter
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
@@ -13,22 +14,23 @@ from normkit._arrays import Arrays
 from normkit._backend import Array, Problem
 from normkit._cpu import buffers, passes
 from normkit._cpu.compile import OPTIONS, compiled
-from normkit._cpu.job import JobType, pack
-from normkit._cpu.machine import LINE
+from normkit._cpu.job import STACK_SCRATCH, JobType, pack
+from normkit._cpu.memory import BYTE
 from normkit._cpu.rescue import rescue
-from normkit._cpu.schedule import SEGMENT, Variant, ceiling, schedule
+from normkit._cpu.schedule import SEGMENT, Settings, Variant, ceiling, schedule
 from normkit._cpu.threads import THREADS
 
 _THREAD_WORK = 32768  # the fewest elements that are worth a thread
 _SPLIT_COST = 8192  # starting the threads for a unit, in elements
+_SLOWEST = 4e-9  # seconds for an element, page faults included, until a call has been timed
 
 
 @cache
-def _entry(variant: Variant) -> Callable[[tuple[Any, ...]], int]:
+def compiled_kernel(variant: Variant) -> Any:
+    """The Numba dispatcher, which has one signature."""
     function = passes.forward if variant.forward else passes.backward
-    signature = numba.int64(JobType(variant))
     options = {"nogil": True, "no_cfunc_wrapper": True, **OPTIONS}
-    return compiled(numba.njit, function, signature, **options).get_overload(signature)
+    return compiled(numba.njit, function, numba.int64(JobType(variant)), **options)
 
 
 @cache
@@ -37,61 +39,77 @@ def stand_ins(dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
     return np.ones(SEGMENT, dtype), np.zeros(SEGMENT, dtype)
 
 
-class _Pass:
+class Sharing(NamedTuple):
+    threads: int
+    split: bool  # the threads share out each unit's parts, and not the units
+    scratch_bytes: int
+
+
+def sharing(problem: Problem, s: Settings, forward: bool, cap: int) -> Sharing:
+    """The quickest way to use up to `cap` threads."""
+    size, tasks = problem.layout.size, s.slots * s.owners
+    most = max(min(cap, size * (1 if forward else 2) // _THREAD_WORK), 1)
+    by_units = size * ceiling(tasks, most) / tasks
+    by_parts = size * ceiling(s.parts, most) / s.parts + s.units * _SPLIT_COST
+    split = by_parts < by_units
+    threads = min(most, s.parts if split else tasks)
+    return Sharing(threads, split, s.scratch_bytes(1 if split else threads))
+
+
+def _scratch_allocator(size: int) -> Callable[[], Array]:
+    return type(None) if size <= STACK_SCRATCH else buffers.allocator((size,), BYTE, (1,))
+
+
+class Pass:
     """One direction of one problem."""
 
     def __init__(self, problem: Problem, forward: bool) -> None:
-        variant, self._settings = schedule(problem, forward)
-        self._entry, self._packed = _entry(variant), pack(self._settings)
-        self._ones, self._zeros = stand_ins(problem.compute)
+        variant, settings = schedule(problem, forward)
         self._problem = problem
-        self._size = problem.layout.size
-        self._most_threads = self._size * (1 if forward else 2) // _THREAD_WORK
-        self._new_scratch = self._allocator(1)
-        self._teams: dict[int, tuple[int, bool, Callable[[], Array]]] = {}
+        self._entry = compiled_kernel(variant).get_overload((JobType(variant),))
+        self._constants = pack(settings), *stand_ins(problem.compute)
+        self._sharing = partial(sharing, problem, settings, forward)
+        self._new_scratch = _scratch_allocator(self._sharing(1).scratch_bytes)
+        self._is_small = self._sharing(2**30).threads == 1
+        self._teams: dict[int, tuple[int, int, Callable[[], Array]]] = {}
+        self._serial_seconds = problem.layout.size * _SLOWEST
 
     def run(self, arrays: Arrays, buffers: tuple[Array, ...], seed: int) -> None:
         addresses = arrays.addresses(buffers)
-        if self._most_threads > 1:
-            alarm = self._launch(min(THREADS.cap, arrays.threads()), seed, addresses)
+        if self._is_small:
+            alarm = self._entry((self._constants, addresses, self._new_scratch(), seed))
         else:
-            scratch = self._new_scratch()
-            alarm = self._entry(
-                (self._packed, addresses, scratch, self._ones, self._zeros, 0, 1, 0, seed)
-            )
+            alarm = self._run_large(min(THREADS.cap, arrays.threads()), seed, addresses)
         if alarm:
-            rescue(self._problem, partial(self._launch, 1, seed), addresses, alarm)
+            rescue(self._problem, partial(self.run_serially, seed), addresses, alarm)
 
-    def _launch(self, cap: int, seed: int, addresses: tuple[Any, ...]) -> int:
-        if self._most_threads > 1 and THREADS.usable:
-            threads, split, new_scratch = self._teams.get(cap) or self._share(cap)
-            if threads > 1 and THREADS.lock.acquire(False):
-                try:
-                    if team := THREADS.address or THREADS.start():
-                        scratch = new_scratch(), self._ones, self._zeros
-                        return self._entry(
-                            (self._packed, addresses, *scratch, team, threads, int(split), seed)
-                        )
-                finally:
-                    THREADS.lock.release()
-        return self._entry(
-            (self._packed, addresses, self._new_scratch(), self._ones, self._zeros, 0, 1, 0, seed)
-        )
+    def run_serially(self, seed: int, addresses: tuple[Any, ...]) -> int:
+        return self._entry((self._constants, addresses, self._new_scratch(), seed))
 
-    def _share(self, cap: int) -> tuple[int, bool, Callable[[], Array]]:
-        """The number of threads, whether they split each unit, and their scratch memory."""
-        s, most = self._settings, min(cap, self._most_threads)
-        tasks = s.slots * s.owners
-        whole = self._size * ceiling(tasks, most) / tasks
-        by_parts = self._size * ceiling(s.parts, most) / s.parts + s.units * _SPLIT_COST
-        split = by_parts < whole
-        threads = min(most, s.parts if split else tasks)
-        self._teams[cap] = threads, split, self._allocator(1 if split else threads)
+    def _run_large(self, cap: int, seed: int, addresses: tuple[Any, ...]) -> int:
+        start = perf_counter()
+        if cap > 1 and THREADS.pay(start, self._serial_seconds) and THREADS.lock.acquire(False):
+            try:
+                if THREADS.address or THREADS.start():
+                    threads, split, new_scratch = self._teams.get(cap) or self._plan_team(cap)
+                    team = THREADS.address, threads, split, cap
+                    start = perf_counter()
+                    alarm = self._entry((self._constants, addresses, new_scratch(), seed, *team))
+                    end = perf_counter()
+                    self._serial_seconds = min(self._serial_seconds, (end - start) * threads)
+                    THREADS.account(end, end - start, self._serial_seconds)
+                    return alarm
+            finally:
+                THREADS.lock.release()
+        alarm = self.run_serially(seed, addresses)
+        THREADS.last_call = end = perf_counter()
+        self._serial_seconds = end - start
+        return alarm
+
+    def _plan_team(self, cap: int) -> tuple[int, int, Callable[[], Array]]:
+        threads, split, scratch_bytes = self._sharing(cap)
+        self._teams[cap] = threads, int(split), _scratch_allocator(scratch_bytes)
         return self._teams[cap]
-
-    def _allocator(self, workers: int) -> Callable[[], Array]:
-        size = LINE + self._settings.shared_bytes + workers * self._settings.worker_bytes
-        return buffers.allocator((size,), np.dtype(np.uint8), (1,))
 
 
 class CpuKernels:
@@ -101,9 +119,9 @@ class CpuKernels:
         self._problem = problem
 
     def forward(self, arrays: Arrays, buffers: tuple[Array, ...], seed: int) -> None:
-        run = self.__dict__["forward"] = _Pass(self._problem, forward=True).run
+        run = self.__dict__["forward"] = Pass(self._problem, forward=True).run
         run(arrays, buffers, seed)
 
     def backward(self, arrays: Arrays, buffers: tuple[Array, ...], seed: int) -> None:
-        run = self.__dict__["backward"] = _Pass(self._problem, forward=False).run
+        run = self.__dict__["backward"] = Pass(self._problem, forward=False).run
         run(arrays, buffers, seed)

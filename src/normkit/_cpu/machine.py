@@ -11,6 +11,7 @@ X86 = binding.get_process_triple().startswith("x86")
 
 # float32 values in a vector. Narrower registers than 256 bits work in pairs.
 LANES = 16 if "avx512bw" in FEATURES else 8
+VECTOR_REGISTERS = 32 if LANES == 16 else 16  # that hold LANES float32 values each
 CONVERTS_FLOAT16 = "f16c" in FEATURES or not X86
 LINE = 64
 

@@ -10,7 +10,7 @@ from llvmlite import ir
 
 from normkit._backend import FLOAT32, FLOAT64, FLOATS
 from normkit._cpu import halves
-from normkit._cpu.machine import LANES, X86
+from normkit._cpu.machine import LANES, LINE, X86
 from normkit._cpu.vector import (
     F32,
     F64,
@@ -23,7 +23,6 @@ from normkit._cpu.vector import (
     builder,
     call,
     constant,
-    either,
     splat,
     type_name,
     when,
@@ -73,49 +72,35 @@ class Pointer:
         return (halves.widen(raw, self.dtype) if self._stored == I16 else raw).to(self.kind)
 
     def __setitem__(self, at: Any, value: Any) -> None:
-        self._store(at, self._raw(at, value))
+        place, raw, size = self._place(at), self._raw(at, value), self.dtype.itemsize
+        if isinstance(at, Lanes) and at.active is not None:
+            name = f"llvm.masked.store.{type_name(raw.type)}.p0"
+            call(name, _VOID, raw, place, I32(size), at.active.ir)
+        elif isinstance(at, Lanes) and at.past_cache:
+            store = builder().store(raw, place, align=LANES * size)
+            store.set_metadata("nontemporal", builder().module.add_metadata([I32(1)]))
+        else:
+            builder().store(raw, place, align=size)
 
-    def write(self, at: Lanes, value: Value, past_cache: Value) -> None:
-        """Store a vector. If `past_cache`, it must be aligned, and `fence` must follow."""
-        raw = self._raw(at, value)
-        if at.active is not None:
-            return self._store(at, raw)
-        for streaming in either(past_cache):
-            if streaming:
-                _barrier()  # or LLVM merges the two stores into an ordinary one
-                store = builder().store(raw, self._place(at), align=LANES * self.dtype.itemsize)
-                store.set_metadata("nontemporal", builder().module.add_metadata([I32(1)]))
-                _barrier()
-            else:
-                self._store(at, raw)
-
-    def prefetch(self, at: Lanes, level: int = 1, write: bool = False) -> None:
-        if at.active is None:
-            for lane in range(0, LANES, 64 // self.dtype.itemsize):
-                place = builder().bitcast((self + (at.start + lane))._base, I8.as_pointer())
-                call("llvm.prefetch.p0", _VOID, place, I32(int(write)), I32(4 - level), I32(1))
+    def prefetch(self, at: Lanes) -> None:
+        """Into the second-level cache."""
+        for lane in range(0, LANES, LINE // self.dtype.itemsize):
+            place = builder().bitcast((self + (at.start + lane))._base, I8.as_pointer())
+            call("llvm.prefetch.p0", _VOID, place, I32(0), I32(2), I32(1))
 
     def _place(self, at: Any) -> ir.Value:
         if not isinstance(at, Lanes):
             return (self + at)._base
-        kind = ir.VectorType(self._stored, LANES)
+        kind = ir.VectorType(self._stored, at.width)
         return builder().bitcast((self + at.start)._base, kind.as_pointer())
 
     def _raw(self, at: Any, value: Any) -> ir.Value:
         value = constant(value, self.kind)
         if isinstance(at, Lanes):
-            value = splat(value)
+            value = splat(value, at.width)
         if self._stored == I16:
             return halves.narrow(value, self.dtype).ir
         return value.to(self._stored).ir
-
-    def _store(self, at: Any, raw: ir.Value) -> None:
-        place, size = self._place(at), self.dtype.itemsize
-        if isinstance(at, Lanes) and at.active is not None:
-            name = f"llvm.masked.store.{type_name(raw.type)}.p0"
-            call(name, _VOID, raw, place, I32(size), at.active.ir)
-        else:
-            builder().store(raw, place, align=size)
 
 
 class Table(NamedTuple):
@@ -144,7 +129,3 @@ def fence() -> None:
         call("llvm.x86.sse.sfence", _VOID)
     else:
         builder().fence("release")
-
-
-def _barrier() -> None:
-    builder().asm(ir.FunctionType(_VOID, []), "", "", [], side_effect=True)

@@ -78,7 +78,7 @@ def _unit(job: Job, unit: Value, worker: Value) -> Unit:
 
 @step
 def _adopt(job: Job, unit: Value, worker: Value) -> None:
-    if not job.variant.add and job.variant.family != "across":
+    if job.variant.takes_statistics:
         _unit(job, unit, worker).adopt()
 
 

@@ -4,26 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from normkit._cpu.formulas import Run, Statistic
+from normkit._cpu.bunch import Bunch, bunches
+from normkit._cpu.formulas import BIAS, WEIGHT, Run, Statistic
 from normkit._cpu.job import Job
 from normkit._cpu.machine import LANES
 from normkit._cpu.schedule import SAMPLES
 from normkit._cpu.settle import SAMPLE
-from normkit._cpu.unit import Unit
+from normkit._cpu.unit import ChannelUnit
 from normkit._cpu.vector import Cell, Value, loop, minimum, when
 
 
-class Planes(Unit):
+class Planes(ChannelUnit):
     """Consecutive groups of one example. A part is a range of the outer and of the inner axis."""
 
     def __init__(self, job: Job, number: Value, worker: Value) -> None:
-        super().__init__(job, number, worker)
-        self.span, self.channel = job.depth, self.group * job.depth
+        super().__init__(job, number, worker, channel_span=1)
+        self.channel = self.group * job.depth
 
-    def _runs(
-        self, part: Value, sampling: Value | None = None
-    ) -> Iterator[tuple[Value, Value, Run, Statistic]]:
-        """For each run of the part: its channel within the unit, its length, and so on."""
+    def _bunches(
+        self, part: Value, writing: bool = False, sampling: Value | None = None
+    ) -> Iterator[Bunch]:
+        """The part's runs, numbered by their channel within the unit."""
         job = self.job
         cuts = (job.inner + job.part_length - 1) // job.part_length
         first, start = part // cuts * job.part_rows, part % cuts * job.part_length
@@ -51,34 +52,36 @@ class Planes(Unit):
                 + self.channel * job.mask_channel
                 + begin.value * int(job.variant.masks_elements),
             )
-            for index in loop(0, self.count):
-                statistic = Statistic.read(self.table, index)
-                for channel in loop(index * job.depth, (index + 1) * job.depth):
-                    run = origin.shifted(channel * job.inner, channel * job.mask_channel)
-                    yield channel, length, run, statistic
+
+            def locate(channel: Value, origin: Run = origin) -> tuple[Run, Statistic]:
+                run = origin.shifted(channel * job.inner, channel * job.mask_channel)
+                return run, Statistic.read(self.lanes, channel)
+
+            bunched = None if writing else job.sum_bunched
+            hidden = Bunch.clear if writing else lambda _: None
+            yield from bunches(job, (0, self.width), length, bunched, locate, hidden)
+
+    def _each(self, bunch: Bunch, row: int) -> list[Value]:
+        return [self.lanes.row(row)[bunch.first + index] for index in range(len(bunch.runs))]
 
     def measure(self, part: Value, attempt: Value) -> None:
         self.clear_partial(3, part)
-        for channel, length, run, statistic in self._runs(part, attempt == SAMPLE):
-            with when(~run.skipped):
-                for field, value in enumerate(run.sum_deviations(length, statistic)):
-                    self.partial(field, part).add(channel, value)
+        for bunch in self._bunches(part, sampling=attempt == SAMPLE):
+            for field, value in enumerate(bunch.sum_deviations()):
+                self.partial(field, part).add(bunch.places, value)
 
     def normalize(self, part: Value) -> None:
-        for channel, length, run, statistic in self._runs(part):
-            weight, bias = (p.starting(self.channel + channel)[0] for p in (self.weight, self.bias))
-            for at in run.to_write(length):
-                run.write_output(at, statistic, weight, bias)
+        for bunch in self._bunches(part, writing=True):
+            bunch.write(
+                Run.output, bunch.statistics, self._each(bunch, WEIGHT), self._each(bunch, BIAS)
+            )
 
     def sum_gradients(self, part: Value) -> None:
         self.clear_partial(2, part)
-        for channel, length, run, statistic in self._runs(part):
-            with when(~run.skipped):
-                for field, value in enumerate(run.sum_gradients(length, lambda _, s=statistic: s)):
-                    self.partial(field, part).add(channel, value)
+        for bunch in self._bunches(part):
+            for field, value in enumerate(bunch.sums(2, Run.gradient_terms)):
+                self.partial(field, part).add(bunch.places, value)
 
     def differentiate(self, part: Value) -> None:
-        for channel, length, run, statistic in self._runs(part):
-            weight = self.weight.starting(self.channel + channel)[0]
-            for at in run.to_write(length):
-                run.write_gradient(at, statistic, weight)
+        for bunch in self._bunches(part, writing=True):
+            bunch.write(Run.input_gradient, bunch.statistics, self._each(bunch, WEIGHT))

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
 
 from normkit._cpu import parameters
+from normkit._cpu.bunch import Bunch, bunches
 from normkit._cpu.formulas import AddedRun, Run, Statistic
 from normkit._cpu.memory import Pointer
-from normkit._cpu.sums import CHAIN, Term, plus, sum_run
+from normkit._cpu.sums import CHAIN, Term, plus, sum_runs
 from normkit._cpu.unit import Unit
-from normkit._cpu.vector import F64, Lanes, Value, either, loop, minimum, vectors, when
+from normkit._cpu.vector import Lanes, Value, constant, either, loop, minimum, vectors, when
 
 
 class Rows(Unit):
@@ -26,80 +29,89 @@ class Rows(Unit):
         column = part * job.part_length
         return self.group * job.depth + column, minimum(job.depth - column, job.part_length)
 
-    def _runs(self, channel: Value) -> Iterator[tuple[Value, Run, Statistic]]:
+    def _bunches(
+        self, part: Value, bunched: Value, hidden: Callable[[Bunch], None], rows: Any = None
+    ) -> Iterator[Bunch]:
+        channel, length = self._columns(part)
         job = self.job
-        for index in loop(0, self.count):
+
+        def locate(index: Value) -> tuple[Run, Statistic]:
             row = self.example + index
             starts = row * job.channels + channel, row * job.mask_batch + channel * job.mask_channel
             run = AddedRun(job, *starts, row, channel) if job.variant.add else Run(job, *starts)
-            yield index, run, Statistic.read(self.table, index)
+            return run, Statistic.read(self.table, index)
+
+        return bunches(job, rows or (0, self.count), length, bunched, locate, hidden)
+
+    def _store_sums(self, part: Value, bunch: Bunch, sums: Sequence[Any] = (0, 0, 0)) -> None:
+        for field, value in enumerate(sums):
+            self.partial(field, part).set(bunch.places, value)
 
     def measure(self, part: Value, attempt: Value) -> None:
-        channel, length = self._columns(part)
-        for index, run, statistic in self._runs(channel):
-            for skipped in either(run.skipped):
-                if not skipped and isinstance(run, AddedRun):
-                    with when(attempt == 0):
-                        for at in vectors(length):
+        for bunch in self._bunches(part, self.job.sum_bunched, partial(self._store_sums, part)):
+            if self.job.variant.add:
+                with when(attempt == 0):
+                    for run in bunch.runs:
+                        for at in vectors(bunch.length):
                             run.write_total(at)
-                sums = [0, 0, 0] if skipped else run.sum_deviations(length, statistic)
-                for field, value in enumerate(sums):
-                    self.partial(field, part).set(index, value)
+            self._store_sums(part, bunch, bunch.sum_deviations())
 
     def normalize(self, part: Value) -> None:
-        channel, length = self._columns(part)
+        channel, _ = self._columns(part)
         weight, bias = self.weight.starting(channel), self.bias.starting(channel)
-        for _, run, statistic in self._runs(channel):
-            for at in run.to_write(length):
-                run.write_output(at, statistic, weight[at], bias[at])
+        for bunch in self._bunches(part, self.job.write_bunched, Bunch.clear):
+            bunch.write(Run.output, bunch.statistics, weight, bias)
 
     def sum_gradients(self, part: Value) -> None:
         job = self.job
         channel, length = self._columns(part)
-        weight = self.weight.starting(channel)
         # The terms of dbias and dweight gather in `recent` for CHAIN rows, then go to the slot.
-        recent = [self.lanes.row(field) + part * job.part_length for field in range(2)]
+        recent = [self.chains.row(field) + part * job.part_length for field in range(2)]
         slots = [self.slot(field).shifted(channel) for field in range(2)]
         slot_rows = job.slot_units * job.tile
         before = self.example % slot_rows
         rows_left = minimum(slot_rows - before, job.batch - self.example)
         for wanted in either(parameters.wanted(job)):
-            for index, run, statistic in self._runs(channel):
-                if wanted:
-                    with when(before + index == 0):
-                        for at in vectors(length):
-                            recent[0][at] = recent[1][at] = 0
-                for skipped in either(run.skipped):
-                    terms = _gradient_terms(run, statistic, weight, recent if wanted else [])
-                    sums = [0, 0] if skipped else sum_run(length, 2, job.real, terms)
-                    for field, value in enumerate(sums):
-                        self.partial(field, part).set(index, value)
-                if wanted:
-                    with when(((before + index + 1) % CHAIN == 0) | (index + 1 == rows_left)):
-                        for at in vectors(length):
-                            for slot, chain in zip(slots, recent, strict=True):
-                                slot.add(at, chain[at].to(F64), before + index < CHAIN)
-                                chain[at] = 0
+            if not wanted:
+                self._sum_rows(part, constant(0), self.count, [])
+                continue
+            with when(before == 0):
+                for at in vectors(length):
+                    recent[0][at] = recent[1][at] = 0
+            for start in loop(0, self.count, CHAIN):
+                stop = minimum(start + CHAIN, self.count)
+                self._sum_rows(part, start, stop, recent)
+                with when(((before + stop) % CHAIN == 0) | (stop == rows_left)):
+                    for at in vectors(length):
+                        for slot, chain in zip(slots, recent, strict=True):
+                            slot.add(at, chain[at], before + stop <= CHAIN)
+                            chain[at] = 0
+
+    def _sum_rows(self, part: Value, start: Value, stop: Value, recent: list[Pointer]) -> None:
+        channel, length = self._columns(part)
+        weight = self.weight.starting(channel)
+
+        def terms(bunch: Bunch, at: Lanes) -> list[Term]:
+            found: list[Term] = []
+            weights, chains = weight[at], [chain[at] for chain in recent]
+            for run, statistic in bunch.pairs:
+                dy, h = run.gradient_factors(at, statistic)
+                g = run.masked(at, dy * weights)
+                chains = list(map(plus, chains, (dy, (dy, h))))
+                found += [g, (g, h)]
+            for chain, value in zip(recent, chains, strict=True):
+                chain[at] = value
+            return found
+
+        hidden = partial(self._store_sums, part)
+        for bunch in self._bunches(part, self.job.sum_bunched, hidden, (start, stop)):
+            sums = sum_runs(length, (len(bunch.runs), 2), self.job.real, partial(terms, bunch))
+            self._store_sums(part, bunch, sums)
 
     def weigh_sums(self) -> None:
         """They are sums of g already."""
 
     def differentiate(self, part: Value) -> None:
-        channel, length = self._columns(part)
-        weight = self.weight.starting(channel)
-        for _, run, statistic in self._runs(channel):
-            for at in run.to_write(length):
-                run.write_gradient(at, statistic, weight[at])
-
-
-def _gradient_terms(
-    run: Run, statistic: Statistic, weight: Pointer, recent: list[Pointer]
-) -> Callable[[Lanes], list[Term]]:
-    def terms(at: Lanes) -> list[Term]:
-        dy, h = run.gradient_factors(at, statistic)
-        g = run.masked(at, dy * weight[at])
-        for chain, term in zip(recent, (dy, (dy, h)), strict=False):
-            chain[at] = plus(chain[at], term)
-        return [g, (g, h)]
-
-    return terms
+        weight = self.weight.starting(self._columns(part)[0])
+        for bunch in self._bunches(part, self.job.write_bunched, Bunch.clear):
+            bunch.write(Run.input_gradient, bunch.statistics, weight)

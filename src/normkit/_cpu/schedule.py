@@ -20,6 +20,8 @@ from normkit._cpu.machine import L1, L2, LANES, LAST_LEVEL, LINE
 
 SEGMENT = 16384  # elements in a part of a long row; an absent parameter is a constant this long
 SAMPLES = 32  # rows or places that give the first pivot, where a second pass would be dear
+_STRIPS = (1024, 512, 256, 128)  # columns in a unit; narrower ones defeat the hardware's prefetch
+_SHORT = 256  # runs up to this length gain from being bunched even without shared parameters
 _MOST_PARTS = 256
 _PART = 32768  # elements that are worth a part or a slot of their own
 _SCRATCH_SHARE = 0.03  # of x, for the parts' sums and for the slots each
@@ -34,6 +36,11 @@ class Variant(NamedTuple):
     compute: np.dtype
     masks_elements: bool  # the mask varies along a run, and is not just a switch for each run
     add: bool
+
+    @property
+    def takes_statistics(self) -> bool:
+        """Whether given statistics can reach this family."""
+        return self.family in ("planes", "columns")
 
 
 @dataclass
@@ -75,6 +82,8 @@ class Settings:
     sum_ahead: int = 0  # how far to prefetch, in elements, while summing and while writing
     write_ahead: int = 0
     past_cache: int = 0
+    sum_bunched: int = 1
+    write_bunched: int = 1
 
     huge: int = 0  # set by backward where dy * weight is near the ends of the float range
     tiny: int = 0
@@ -92,7 +101,11 @@ class Settings:
     merged: int = 0
     partial: int = 0
     lanes: int = 0
+    chains: int = 0
     worker_bytes: int = 0
+
+    def scratch_bytes(self, workers: int) -> int:
+        return LINE + self.shared_bytes + workers * self.worker_bytes  # with room to align it
 
 
 def ceiling(a: int, b: int) -> int:
@@ -126,20 +139,24 @@ def schedule(problem: Problem, forward: bool) -> tuple[Variant, Settings]:
     read = problem.dtype.itemsize * (1 if forward and not problem.add else 2)
     total = problem.compute.itemsize * 2  # the bytes of a total
     mask_fits_columns = not any(mask[2:]) or (mask[4] and (s.mask_channel or s.channels == 1))
-    if s.outer == s.inner == 1 and (s.depth > 1 or s.groups == 1):
+    if s.outer == s.inner == 1 and (s.depth > 1 or s.groups == 1) and problem.given is None:
         family, masks_elements = "rows", s.depth > 1 and s.mask_channel != 0
         _cut_rows(s, read)
     elif s.inner == 1 or (s.inner < 2 * LANES and s.outer >= 8 and mask_fits_columns):
         family = "across" if layout.weight_on_outer else "columns"
         masks_elements = any(mask[2:])
         foldable = family == "columns" and (problem.mask is None or (masks_elements and mask[1]))
-        _cut_columns(s, read, 3 * total / problem.dtype.itemsize, bool(foldable))
+        _cut_columns(s, read, 4.5 * total / problem.dtype.itemsize, bool(foldable))
     else:
         family, masks_elements = "planes", mask[4] != 0
         _cut_planes(s, read)
 
     size = layout.size * problem.dtype.itemsize
-    s.past_cache = size * (1 + read // problem.dtype.itemsize) > LAST_LEVEL
+    arrays = 4 if problem.add else 2 if forward else 3
+    s.past_cache = arrays * size > LAST_LEVEL / 2  # other cores want some of it
+    if family == "rows":
+        s.write_bunched = forward or s.depth < _SHORT or s.past_cache
+    s.sum_ahead *= s.past_cache
     s.owners = 1 if family == "across" else s.tiles
     sums_parameters = not forward and max(s.weight_code, s.bias_code) >= 0
     rounds = s.units // s.owners
@@ -160,9 +177,9 @@ def _cut_rows(s: Settings, read: int) -> None:
     s.part_length = min(s.depth, SEGMENT)
     s.parts = ceiling(s.depth, SEGMENT)
     # Rows that no cache holds go in tiles too, so that each part of the parameters is reused.
-    s.tile = s.sums = min(s.batch, _power_of_two(L1 / 4 / row, 64) if row < L2 / 2 else 16)
+    s.tile = s.sums = min(s.batch, _power_of_two(max(2 * L1 / row, 4), 64) if row < L2 / 2 else 16)
     s.tiles, s.units = s.groups, ceiling(s.batch, s.tile) * s.groups
-    s.write_ahead = s.tile * s.depth if row < L2 / 8 else 0
+    s.write_ahead = s.tile * s.depth if row < L2 / 8 else 1024
 
 
 def _cut_planes(s: Settings, read: int) -> None:
@@ -177,14 +194,15 @@ def _cut_planes(s: Settings, read: int) -> None:
     s.parts = row_parts * ceiling(s.inner, s.part_length)
     if reach * read > L2 / 2 and s.outer * s.inner > 64 * SAMPLES * LANES:
         s.sample_step = _sample_step(s.outer * s.inner)
-    s.write_ahead = s.tile * plane if reach * read < L2 / 8 else 0
+    s.write_ahead = s.tile * plane if reach * read < L2 / 2 else 1024
+    s.sum_bunched = s.inner < _SHORT
 
 
 def _cut_columns(s: Settings, read: int, sum_rows: float, foldable: bool) -> None:
     """`sum_rows` is how many rows of x take as much memory as a part's sums."""
     span = s.depth * s.inner
     width = s.groups * span
-    strip = 256 if s.outer * 256 * read < L2 / 2 else 1024
+    strip = next((n for n in _STRIPS if s.outer * n * read <= L2 / 2), _STRIPS[0])
     s.tiles = ceiling(s.groups, max(strip // span, 1))
     s.tile = min(s.groups, _padded(ceiling(s.groups, s.tiles), LANES // math.gcd(span, LANES)))
     if s.tile * span > 2 * strip:
@@ -193,14 +211,16 @@ def _cut_columns(s: Settings, read: int, sum_rows: float, foldable: bool) -> Non
     s.units = s.batch * s.tiles
     if foldable and s.tiles == 1:  # narrow rows are folded until they fill whole vectors
         fold = LANES // math.gcd(width, LANES)
+        fold *= max(min(_STRIPS[-2] // (width * fold), s.outer // (64 * fold)), 1)
         s.fold = fold if width * fold <= 1024 and s.outer >= 16 * fold else 1
     rows = ceiling(s.outer, s.fold)
-    most = min(s.outer * s.sums / _PART, rows * _SCRATCH_SHARE / sum_rows)
+    most = min(s.outer * s.sums / _PART, max(rows * _SCRATCH_SHARE / sum_rows, 4 / s.units))
     s.part_rows = _padded(ceiling(rows, _power_of_two(most, _MOST_PARTS)), 16)
     s.parts = ceiling(rows, s.part_rows)
     if s.outer // s.fold >= 8 * SAMPLES:
         s.sample_step = _sample_step(s.outer // s.fold)
-    s.sum_ahead = s.write_ahead = 16 * width * s.fold
+    s.sum_ahead = 8 * width * s.fold
+    s.write_ahead = s.sums if s.outer * s.sums * read < L2 / 2 and s.tiles > 1 else s.sum_ahead
 
 
 def _sample_step(count: int) -> int:
@@ -227,11 +247,12 @@ def _lay_out_scratch(s: Settings, family: str, compute: np.dtype, sums_parameter
     s.sums_pitch = s.sums if s.fold > 1 else _padded(s.sums)
     s.table = place(7 * s.table_pitch * real)
     s.merged = place(3 * _padded(s.sums) * FLOAT64.itemsize)
-    s.partial = place(3 * s.parts * s.fold * s.sums_pitch * total)
     if family == "rows":  # dweight and dbias of the last few rows
         s.lanes_pitch = _padded(s.depth) + LANES
-        s.lanes = place(2 * s.lanes_pitch * real * sums_parameters)
-    elif family != "planes":  # the table, with an entry for each column
+        s.chains = place(2 * s.lanes_pitch * real * sums_parameters)
+    else:
         s.lanes_pitch = _padded(s.sums * s.fold) + LANES
         s.lanes = place(9 * s.lanes_pitch * real)
+        s.chains = place(3 * s.parts * s.lanes_pitch * real * (family != "planes"))
+    s.partial = place(3 * s.parts * s.fold * s.sums_pitch * total)  # last, so that it can grow
     s.worker_bytes = end + 2 * LINE  # the neighbour's lines are prefetched in pairs

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+import numpy as np
+
 from normkit._cpu.formulas import COUNT, OFFSET, PIVOT, RSTD, SCALE
 from normkit._cpu.job import Job
 from normkit._cpu.memory import Table
@@ -40,8 +42,9 @@ def settle(job: Job, table: Table, sums: Table, at: Lanes, attempt: Value) -> Va
     spread = var + job.eps * scale * scale
     finite = square < math.inf
     rstd = where(finite, _reciprocal_root(spread), math.nan)
-    table.row(RSTD)[at], table.row(OFFSET)[at], table.row(COUNT)[at] = rstd, -rest * rstd, count
-    sums.row(0)[at], sums.row(1)[at] = rest, where(finite, var, math.nan)
+    for row, value in ((RSTD, rstd), (OFFSET, -rest * rstd), (COUNT, count)):
+        table.row(row)[at.whole] = value
+    sums.row(0)[at.whole], sums.row(1)[at.whole] = rest, where(finite, var, math.nan)
 
     shrink = ~finite & (scale > step**-2)
     # Far from the mean, the variance is a difference of large numbers. Where the squares have
@@ -50,8 +53,9 @@ def settle(job: Job, table: Table, sums: Table, at: Lanes, attempt: Value) -> Va
     better = (pivot + rest).to(job.real).to(F64)
     move = finite & (better != pivot) & (far | (attempt == SAMPLE))
     # Around a pivot that is not small, deviations that are not 0 cannot be tiny.
-    may_grow = (scale < 1) | ((abs(pivot) < 2.0**-10) & (scale < step**2) & (count > 0))
-    grow = finite & ~move & (spread < tiny) & may_grow & (attempt != SAMPLE)
+    too_small = (spread < tiny) & (abs(pivot) < 2.0**-10) & (scale < step**2) & (count > 0)
+    shrunk_in_vain = (scale < 1) & (spread < 2.0**-50)
+    grow = finite & ~move & (too_small | shrunk_in_vain) & (attempt != SAMPLE)
 
     again = any_lane((shrink | move | grow) & at.active) & (attempt < ATTEMPTS - 1)
     with when(again):
@@ -65,8 +69,9 @@ def adopt(job: Job, table: Table, at: Lanes, mean: Value, rest: Value, var: Valu
     """Take a given mean and variance, which may be wider than the compute type."""
     step, _, large = _RANGES[job.real]
     rstd = _reciprocal_root(var + job.eps)
-    huge = (abs(mean) > large) | ((rstd < 1 / large) & (rstd > 0))
-    scale = where(huge, 1 / step, where(rstd > large, step, constant(1, F64)))
+    vast = (abs(mean) > np.finfo(job.variant.compute).max) | ((rstd < 1 / large) & (rstd > 0))
+    halved = where(abs(mean) > large, 0.5, constant(1, F64))  # so that x - mean cannot overflow
+    scale = where(vast, 1 / step, where(rstd > large, where(halved < 1, halved, step), halved))
     pivot = (mean * scale).to(job.real).to(F64)
     table.row(SCALE)[at], table.row(PIVOT)[at], table.row(RSTD)[at] = scale, pivot, rstd / scale
     table.row(OFFSET)[at] = ((pivot / scale - mean) - rest) * rstd

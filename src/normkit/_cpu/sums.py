@@ -22,17 +22,17 @@ from normkit._cpu.vector import (
     Value,
     builder,
     constant,
-    first_lanes,
     fma,
-    lane_sum,
+    lane_sums,
     loop,
     minimum,
     splat,
-    when,
+    vectors,
     where,
 )
 
 CHAIN = 16
+_LINKS = 4  # chains that are added up before a sum leaves the vector registers
 # A term is a value, or two to be multiplied without rounding.
 Term: TypeAlias = Value | tuple[Value, Value]
 
@@ -94,29 +94,30 @@ class Chains:
         return [cell.value for cell in self._cells]
 
 
-def sum_run(
-    length: Value, count: int, kind: ir.Type, terms: Callable[[Lanes], Sequence[Term]]
+def sum_runs(
+    length: Value, shape: tuple[int, int], kind: ir.Type, terms: Callable[[Lanes], Sequence[Term]]
 ) -> list[Value]:
-    """`count` float64 sums along a run. Terms must be 0 in inactive lanes."""
-    ways = 2 if kind == F64 else 4  # independent chains, to hide the latency of an addition
-    stride, totals = ways * LANES, Totals.local(count, kind)
-    for field in range(count):
-        totals.set(field, 0)
-    for block in loop(0, length, CHAIN * stride):
-        size = minimum(length - block, CHAIN * stride)
-        strided, whole = block + (size & -stride), block + (size & -LANES)
-        chains = [Chains(count, kind) for _ in range(ways)]
-        for start in loop(block, strided, stride):
-            for way, chain in enumerate(chains):
-                chain.add(terms(Lanes(start + way * LANES)))
-        for start in loop(strided, whole, LANES):
-            chains[0].add(terms(Lanes(start)))
-        with when(whole < block + size):
-            chains[1].add(terms(first_lanes(whole, block + size - whole)))
-        for field, sums in enumerate(zip(*(chain.values for chain in chains), strict=True)):
-            pair = [a + b for a, b in zip(sums[::2], sums[1::2], strict=True)]
-            totals.add(field, lane_sum(sum(pair[1:], pair[0])))
-    return [totals.get(field) for field in range(count)]
+    """Sums along a few runs side by side. `shape` is the number of runs, and of sums for each.
+
+    `terms` lists one run's terms after the other's, and gives 0 in inactive lanes. The result has
+    a float64 vector for each sum, with a lane for each run.
+    """
+    runs, fields = shape
+    totals = [Totals.local(runs, kind) for _ in range(fields)]
+    each = Lanes(constant(0), width=runs)
+    for total in totals:
+        total.set(each, 0)
+    link, block = CHAIN * LANES, _LINKS * CHAIN * LANES
+    for first in loop(0, length, block):
+        links = Chains(runs * fields, kind)
+        for start in loop(first, minimum(first + block, length), link):
+            chains = Chains(runs * fields, kind)
+            for at in vectors(minimum(length - start, link)):
+                chains.add(terms(at.shifted(start)))
+            links.add(chains.values)
+        for field, total in enumerate(totals):
+            total.add(each, lane_sums(links.values[field::fields]))
+    return [total.get(each) for total in totals]
 
 
 def sum_slices(totals: Totals, at: Any, count: Any, pitch: Any, kind: ir.Type) -> Value:

@@ -13,8 +13,10 @@ from numba import prange
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
+from normkit._cpu.job import CALL, SETTINGS
 from normkit._cpu.memory import fence
-from normkit._cpu.vector import I64, Value, either, emitting, loop
+from normkit._cpu.objects import word
+from normkit._cpu.vector import I32, I64, Value, call, either, emitting, loop, minimum
 
 # task(arguments, first item, last item, thread), and team(task, arguments, items, threads)
 _FUNCTION = ir.FunctionType(ir.VoidType(), [I64] * 4)
@@ -22,10 +24,39 @@ TEAM_SIGNATURE = types.void(*[types.int64] * 4)
 
 
 def team(task: int, arguments: int, items: int, threads: int) -> None:
+    outside = _limit_pool(arguments)
     for number in prange(threads):
         thread = types.int64(number)
         _run(task, arguments, items * thread // threads, items * (thread + 1) // threads, thread)
         fence_stores()
+    _set_pool_size(outside)
+
+
+@intrinsic
+def _limit_pool(typing_context: Any, arguments: Any) -> Any:
+    """Lower this thread's Numba thread count to the job's cap, and return what it was.
+
+    Fewer would do for a small job, but OpenMP ends and restarts threads as the count changes.
+    """
+
+    def generate(context: Any, emit: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        with emitting(emit):
+            job = Value(emit.load(word(Value(values[0]), 0)))
+            cap = Value(emit.load(word(job, [*SETTINGS, *CALL].index("cap"))))
+            before = Value(call("get_num_threads", I64)).to(I32).to(I64)
+            call("set_num_threads", ir.VoidType(), minimum(cap, before).to(I32).ir)
+        return before.ir
+
+    return types.int64(types.int64), generate
+
+
+@intrinsic
+def _set_pool_size(typing_context: Any, count: Any) -> Any:
+    def generate(context: Any, emit: ir.IRBuilder, signature: Any, values: Any) -> None:
+        with emitting(emit):
+            call("set_num_threads", ir.VoidType(), emit.trunc(values[0], I32))
+
+    return types.void(types.int64), generate
 
 
 @intrinsic
@@ -49,7 +80,10 @@ def fence_stores(typing_context: Any) -> Any:
 def share(
     typing_context: Any, team: Any, threads: Any, items: Any, function: Any, arguments: Any
 ) -> Any:
-    """Call `function(*arguments, item, thread)` for each item, on up to `threads` threads."""
+    """Call `function(*arguments, item, thread)` for each item, on up to `threads` threads.
+
+    The job is the first of the arguments, where a team can find it.
+    """
     called = typing_context.resolve_function_type(function, (*arguments, *[types.int64] * 2), {})
 
     def generate(context: Any, emit: ir.IRBuilder, signature: Any, values: Any) -> None:

@@ -17,6 +17,14 @@ from normkit._cpu.team import TEAM_SIGNATURE, team
 
 _FORKED_WITHOUT_EXEC = 0x40  # in a Linux process's flags
 
+# Seconds.
+_AWAKE = 1e-3  # threads spin at least this long after a call, before they sleep
+_WORTH_WAKING = 1e-4
+_STALL = 1e-3  # a call this much too slow waited for the scheduler, and not just for cold memory
+_MOST_CREDIT = 0.01
+_LONGEST_REST = 1.0
+_REST = 16  # times the time lost
+
 
 def _was_forked() -> bool:
     """Whether this process is a fork, which matters even if normkit was imported after it."""
@@ -36,6 +44,26 @@ class _Threads:
         self.lock = threading.Lock()
         self.address = 0
         self._team: Any = None
+        self.last_call = self._rest_until = 0.0
+        self._credit = _MOST_CREDIT
+
+    def pay(self, now: float, serial_seconds: float) -> bool:
+        """Whether threads are likely to speed up a call."""
+        awake = now - self.last_call < _AWAKE or serial_seconds > _WORTH_WAKING
+        return self.usable and awake and now > self._rest_until
+
+    def account(self, now: float, seconds: float, serial_seconds: float) -> None:
+        """Rest the threads once they have lost more time than they lately saved.
+
+        Where cores are busy, a call can wait a whole time slice for one thread to be scheduled.
+        """
+        self.last_call, saved = now, serial_seconds - seconds
+        if saved > 0:
+            self._credit = min(self._credit + saved, _MOST_CREDIT)
+        elif -saved > serial_seconds + _STALL:
+            self._credit += saved
+            if self._credit < 0:
+                self._rest_until, self._credit = now + min(-saved * _REST, _LONGEST_REST), 0.0
 
     def start(self) -> int:
         """The team's address, or 0 if calls must stay serial. The caller holds the lock."""

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 from normkit._backend import FLOAT64, STATS_FIELDS
 from normkit._cpu import parameters, settle
-from normkit._cpu.formulas import COUNT, MEAN_G, MEAN_GH, PIVOT, SCALE
+from normkit._cpu.formulas import BIAS, COUNT, MEAN_G, MEAN_GH, PIVOT, RSTD, SCALE, WEIGHT
 from normkit._cpu.job import Job
 from normkit._cpu.machine import LANES
 from normkit._cpu.memory import Pointer, Table, typed
@@ -15,6 +16,7 @@ from normkit._cpu.sums import Totals, sum_slices
 from normkit._cpu.vector import (
     F64,
     Cell,
+    Lanes,
     Value,
     constant,
     either,
@@ -46,6 +48,7 @@ class Unit(ABC):
         real = job.variant.compute
         self.table = Table(Pointer.at(own + job.table, real), job.table_pitch)
         self.lanes = Table(Pointer.at(own + job.lanes, real), job.lanes_pitch)
+        self.chains = Table(Pointer.at(own + job.chains, real), job.lanes_pitch)
         self.merged = Table(Pointer.at(own + job.merged, FLOAT64), (job.sums + LANES - 1) & -LANES)
         self._partial = Pointer.at(own + job.partial, FLOAT64)
 
@@ -85,7 +88,7 @@ class Unit(ABC):
 
     def begin(self) -> None:
         for at in short_vectors(self.count):
-            self.table.row(SCALE)[at], self.table.row(PIVOT)[at] = 1, 0
+            self.table.row(SCALE)[at.whole], self.table.row(PIVOT)[at.whole] = 1, 0
         self.refresh(SCALE, PIVOT)
 
     def settle(self, attempt: Value) -> Value:
@@ -146,8 +149,8 @@ class Unit(ABC):
                     count = self.table.row(COUNT)[at].to(F64)
                     share = 1 / where(count > 0, count, 1)
                     mean_g = where(job.center != 0, self.merged.row(0)[at] * share, 0)
-                    self.table.row(MEAN_G)[at] = mean_g
-                    self.table.row(MEAN_GH)[at] = self.merged.row(1)[at] * share
+                    self.table.row(MEAN_G)[at.whole] = mean_g
+                    self.table.row(MEAN_GH)[at.whole] = self.merged.row(1)[at] * share
         self.refresh(MEAN_G, MEAN_GH)
 
     def weigh_sums(self) -> None:
@@ -188,7 +191,7 @@ class Unit(ABC):
         for field in loop(0, fields):
             for at in short_vectors(self.count * self.span):
                 totals, slices = self.partial(field, 0), parts * job.fold
-                self.merged.row(field)[at] = sum_slices(
+                self.merged.row(field)[at.whole] = sum_slices(
                     totals, at, slices, job.sums_pitch, job.real
                 )
 
@@ -201,3 +204,48 @@ class Unit(ABC):
                 row = self.merged.row(field)
                 for index in loop(0, count):
                     row[index] = sum_slices(Totals(row, None), index * span, span, 1, self.job.real)
+
+
+class ChannelUnit(Unit):
+    """A unit that has sums for each channel, or for each column of one.
+
+    `lanes` repeats the table, and the weight and bias, for each of those sums.
+    """
+
+    def __init__(self, job: Job, number: Value, worker: Value, channel_span: Any) -> None:
+        super().__init__(job, number, worker)
+        self.span, self.channel_span = job.depth * channel_span, channel_span
+        self.width = self.count * self.span
+
+    def refresh(self, *rows: int) -> None:
+        for row in loop(rows[0], rows[-1] + 1):
+            self._widen(
+                row, lambda index, row=row: self.table.row(row) + index, self.count, self.span
+            )
+        if MEAN_G in rows or (RSTD in rows and self.job.variant.forward):
+            self.load_parameters()
+
+    def load_parameters(self) -> None:
+        job = self.job
+        channel, channels = self.group * job.depth, self.count * job.depth
+        for row, source in ((WEIGHT, self.weight), (BIAS, self.bias))[: 1 + job.variant.forward]:
+            self._widen(
+                row,
+                lambda i, s=source: s.starting(channel + i),
+                channels,
+                constant(self.channel_span),
+            )
+
+    def _widen(self, row: Any, source: Callable[..., Pointer], count: Value, span: Value) -> None:
+        """Fill a row of `lanes` with each of `count` values `span` times, once for each fold."""
+        for copy in loop(0, self.job.fold):
+            target = self.lanes.row(row) + copy * self.width
+            for single in either(span == 1):
+                if single:
+                    for at in short_vectors(count):
+                        target[at.whole] = source(at.start)[Lanes(constant(0), at.active)]
+                else:
+                    for index in loop(0, count):  # each overwrites what the last one spilled
+                        value = source(index)[0]
+                        for start in loop(index * span, (index + 1) * span, LANES):
+                            target[Lanes(start)] = value

@@ -59,7 +59,7 @@ def _comparison(symbol: str) -> Callable[[Any, Any], Any]:
 
 
 class Value:
-    """A scalar, or a vector of LANES of them. Scalars and Python numbers broadcast."""
+    """A scalar, or a vector of them. Scalars and Python numbers broadcast."""
 
     __array_ufunc__ = None
 
@@ -67,6 +67,7 @@ class Value:
         self.ir = value
         self.is_vector = isinstance(value.type, ir.VectorType)
         self.kind = value.type.element if self.is_vector else value.type
+        self.width = value.type.count if self.is_vector else 1
         self.is_float = not isinstance(self.kind, ir.IntType)
 
     __add__ = __radd__ = _arithmetic("fadd", "add")
@@ -111,7 +112,7 @@ class Value:
         return Value(builder().bitcast(self.ir, self._shaped(kind)))
 
     def _shaped(self, kind: ir.Type) -> ir.Type:
-        return ir.VectorType(kind, LANES) if self.is_vector else kind
+        return ir.VectorType(kind, self.width) if self.is_vector else kind
 
 
 def _bits(kind: ir.Type) -> int:
@@ -131,20 +132,21 @@ def constant(number: Any, kind: ir.Type = I64) -> Value:
     return Value(kind(int(number) if isinstance(kind, ir.IntType) else float(number)))
 
 
-def splat(value: Value) -> Value:
+def splat(value: Value, width: int = LANES) -> Value:
     if value.is_vector:
         return value
-    kind = ir.VectorType(value.kind, LANES)
+    kind = ir.VectorType(value.kind, width)
     if isinstance(value.ir, ir.Constant):
-        return Value(kind([value.ir] * LANES))
+        return Value(kind([value.ir] * width))
     first = builder().insert_element(kind(ir.Undefined), value.ir, I32(0))
-    return Value(builder().shuffle_vector(first, first, ir.VectorType(I32, LANES)(None)))
+    return Value(builder().shuffle_vector(first, first, ir.VectorType(I32, width)(None)))
 
 
 def _alike(*operands: Any) -> list[Value]:
     kind = next((operand.kind for operand in operands if isinstance(operand, Value)), I64)
     values = [constant(operand, kind) for operand in operands]
-    return list(map(splat, values)) if any(value.is_vector for value in values) else values
+    widths = [value.width for value in values if value.is_vector]
+    return [splat(value, widths[0]) for value in values] if widths else values
 
 
 def call(name: str, result: ir.Type, *arguments: ir.Value) -> Any:
@@ -173,7 +175,7 @@ def where(condition: Value | None, yes: Any, no: Any) -> Any:
         return yes
     a, b = _alike(yes, no)
     if condition.is_vector:
-        a, b = splat(a), splat(b)
+        a, b = splat(a, condition.width), splat(b, condition.width)
     return Value(builder().select(condition.ir, a.ir, b.ir))
 
 
@@ -185,13 +187,18 @@ def any_lane(flags: Value) -> Value:
     return Value(builder().bitcast(flags.ir, ir.IntType(LANES))) != 0
 
 
-def lane_sum(vector: Value) -> Value:
-    emit, value, width = builder(), vector.ir, LANES
-    while width > 1:
-        width //= 2
-        picks = (ir.VectorType(I32, width)(list(range(k, k + width))) for k in (0, width))
-        value = emit.fadd(*(emit.shuffle_vector(value, value, pick) for pick in picks))
-    return Value(emit.extract_element(value, I32(0)))
+def lane_sums(vectors: list[Value]) -> Value:
+    """A vector of each given vector's sum. Their number, a power of two, changes no bits."""
+    emit, values, span = builder(), [vector.ir for vector in vectors], LANES
+    while span > 1:  # each of the original vectors is down to `span` lanes
+        joined = len(values) > 1
+        pairs = zip(values[::2], values[1::2], strict=True) if joined else [(values[0],) * 2]
+        lanes = range(values[0].type.count * (1 + joined))
+        halves = [[n for n in lanes if n % span * 2 // span == half] for half in (0, 1)]
+        picks = [ir.VectorType(I32, len(half))(half) for half in halves]
+        values = [emit.fadd(*(emit.shuffle_vector(*pair, p) for p in picks)) for pair in pairs]
+        span //= 2
+    return Value(values[0])
 
 
 def lane_numbers() -> Value:
@@ -259,24 +266,32 @@ def loop(start: Any, stop: Any, step: Any = 1) -> Iterator[Value]:
 
 
 class Lanes(NamedTuple):
-    """The place of a vector in a run: LANES elements from `start`, or only the active ones."""
+    """The place of a vector in a run: `width` elements from `start`, or only the active ones."""
 
     start: Value
     active: Value | None = None
+    width: int = LANES
+    past_cache: bool = False  # for stores: they must be aligned, and a fence must follow
 
     def shifted(self, offset: Any) -> Lanes:
-        return Lanes(self.start + offset, self.active)
+        return self._replace(start=self.start + offset)
+
+    @property
+    def whole(self) -> Lanes:
+        """For stores to padded memory, which later loads find sooner if they are not masked."""
+        return Lanes(self.start)
 
 
 def first_lanes(start: Value, count: Value) -> Lanes:
     return Lanes(start, lane_numbers() < count.to(I32))
 
 
-def vectors(length: Value) -> Iterator[Lanes]:
-    """Compiles a `for` body twice: for the whole vectors of a run, and for its tail."""
+def vectors(length: Value, past_cache: Value | None = None) -> Iterator[Lanes]:
+    """Compiles a `for` body for the whole vectors of a run, and again for its tail."""
     whole = length & -LANES
-    for start in loop(0, whole, LANES):
-        yield Lanes(start)
+    for streaming in [False] if past_cache is None else either(past_cache):
+        for start in loop(0, whole, LANES):
+            yield Lanes(start, past_cache=streaming)
     with when(whole < length):
         yield first_lanes(whole, length - whole)
 
