@@ -1,0 +1,195 @@
+"""The norms on JAX arrays: checks and converts the arguments, then binds the primitives."""
+
+from __future__ import annotations
+
+import secrets
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from normkit import _checks
+from normkit._backend import FLOATS
+from normkit._cpu.host import HOST, library_of
+from normkit._dispatch import check_backend
+from normkit._jax.call import Call
+from normkit._jax.primitives import (
+    BACKWARD,
+    DIFFERENTIABLE,
+    FORWARD,
+    MOMENTS,
+    Named,
+    saved_arrays,
+)
+from normkit._moments import Moments
+from normkit._operation import Gradients
+from normkit._plan import INPUTS, Norm
+
+_OVER_CHANNELS = ("batch_norm", "group_norm", "instance_norm")
+
+jax.tree_util.register_dataclass(Moments)
+
+
+def route(
+    norm: Norm, inputs: tuple[Any, ...], out: Any, backend: Any, seed: Any, keep: bool
+) -> Any:
+    if out is not None:
+        raise TypeError("got out, but JAX arrays cannot be written to: leave it out")
+    if backend == "cuda":
+        raise ValueError("backend='cuda', but normkit takes JAX arrays on the CPU only")
+    check_backend(backend, "cpu")
+    named = zip(INPUTS, inputs, strict=True)
+    arrays = {name: _accept(name, value) for name, value in named if value is not None}
+    norm, fresh = _static(norm), seed is None
+    if not fresh or norm[4]:
+        arrays["seed"] = _seed(seed)
+    results = _forward(norm, keep, arrays)
+    # Even constant inputs give traced results inside jit, so the results show whether it is one.
+    if fresh and norm[4] and isinstance(jax.tree.leaves(results)[0], jax.core.Tracer):
+        raise ValueError(
+            "seed=None inside a JAX transformation, where a compiled program would drop the same "
+            "elements on every call: pass a jax.random key or a traced integer as seed"
+        )
+    return results
+
+
+def _accept(name: str, value: Any) -> Any:
+    library = library_of(type(value))
+    if library not in (None, "JAX"):
+        raise TypeError(
+            f"{name} is a {library} array, but x is a JAX array: expected JAX or NumPy arrays"
+        )
+    if library is None and any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)):
+        value = jnp.asarray(value)
+    elif library is None:
+        value = HOST.accept(name, value)
+        value = value.astype(HOST.form(value).dtype, copy=False)
+    _checks.floating(name, value.dtype)
+    if name == "mask" and value.dtype != bool and not isinstance(value, jax.core.Tracer):
+        return HOST.valid(np.asarray(value))
+    return value
+
+
+def _static(norm: Norm) -> Norm:
+    """The options as plain, hashable numbers."""
+    name, axis, groups, eps, dropout = norm
+    if any(isinstance(option, jax.core.Tracer) for option in jax.tree.leaves(norm)):
+        raise TypeError(
+            f"an axis, groups, eps or dropout of {name} is traced: expected Python numbers. "
+            "Name the argument in jax.jit's static_argnames."
+        )
+    label = "channel_axis" if name in _OVER_CHANNELS else "axis"
+    integer = partial(_checks.integer, label)
+    axis = tuple(map(integer, axis)) if isinstance(axis, tuple | list | range) else integer(axis)
+    groups, eps = _checks.integer("groups", groups), _checks.real("eps", eps)
+    return name, axis, groups, eps, _checks.real("dropout", dropout, most=1)
+
+
+def _seed(seed: Any) -> Any:
+    """A key, a traced integer, or the two words of a number."""
+    if isinstance(seed, jax.Array):
+        if seed.shape == (2,) and seed.dtype == np.uint32:
+            seed = jax.random.wrap_key_data(seed)
+        is_key = jnp.issubdtype(seed.dtype, jax.dtypes.prng_key)
+        if seed.shape or not (is_key or jnp.issubdtype(seed.dtype, np.integer)):
+            raise TypeError(
+                f"seed must be an integer or one jax.random key, got {jax.typeof(seed)}"
+            )
+        if is_key or isinstance(seed, jax.core.Tracer):
+            return seed
+    number = secrets.randbits(64) if seed is None else _checks.seed(seed)
+    return np.array([number], np.uint64).view(np.uint32)
+
+
+def _words(seed: jax.Array) -> jax.Array:
+    if jnp.issubdtype(seed.dtype, jax.dtypes.prng_key):
+        return jax.random.bits(seed, (2,), np.uint32)
+    if seed.shape:
+        return seed
+    high = seed >> 32 if seed.dtype.itemsize == 8 else jnp.zeros_like(seed)
+    return jnp.stack([seed, high]).astype(np.uint32)
+
+
+def _floating(array: jax.Array) -> jax.Array:
+    return array if array.dtype in FLOATS else array.astype(float)
+
+
+def _gathered(array: jax.Array) -> jax.Array:
+    """Kernels need whole arrays. XLA gathers them unasked, except along explicit mesh axes."""
+    return jax.sharding.reshard(array, jax.P()) if any(jax.typeof(array).sharding.spec) else array
+
+
+@partial(jax.jit, static_argnums=(0, 1), inline=True)
+def _forward(norm: Norm, keep: bool, given: Named) -> Any:
+    wide, spec = jnp.result_type(float), jax.typeof(given["x"]).sharding.spec
+    given = jax.tree.map(_gathered, given)
+    arrays = {name: _floating(a) for name, a in given.items() if name not in ("mask", "seed")}
+    if "mask" in given:
+        arrays["mask"] = given["mask"] == 1
+    plan = Call.of(norm, arrays, wide).plan
+    if "mask" in given:
+        arrays["mask"] = arrays["mask"].reshape(plan.mask_shape)
+    if plan.problem.dropout:
+        arrays["seed"] = _words(given["seed"])
+    axis = plan.roles.features[0] if norm[0] in _OVER_CHANNELS else plan.roles.reduced
+    call = Call.of((norm[0], axis, *norm[2:]), arrays, wide)
+
+    if norm[0] == "moments":
+        return _moments(FORWARD(call, arrays, MOMENTS))
+    outputs = ("y", "total") if plan.problem.add else ("y",)
+    kept = ("stats", *(MOMENTS if plan.moments else ())) if keep else ()
+    results = FORWARD(call, arrays, outputs + kept)
+    result: Any = [
+        jax.sharding.reshard(results[n], spec) if any(spec) else results[n] for n in outputs
+    ]
+    result = tuple(result) if plan.problem.add else result[0]
+    if not keep:
+        return result
+    return result, Saved(call, saved_arrays(arrays, results), plan.moments and _moments(results))
+
+
+def _moments(results: Named) -> Moments:
+    count, mean, var, rest = map(results.__getitem__, MOMENTS)
+    return Moments(count, mean, var, rest, jnp.zeros_like(var))
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Saved:
+    """What a `_forward` function keeps. It is a pytree, so it can enter and leave `jit`."""
+
+    call: Call = field(metadata={"static": True})
+    arrays: Named = field(repr=False)
+    measured: Moments | None = field(repr=False)
+
+    def backward(self, dy: Any, dtotal: Any) -> Gradients:
+        plan = self.call.plan
+        if dy is None:
+            raise TypeError(f"dy is None: expected an array of y's shape {plan.y.shape}")
+        if dtotal is not None and not plan.problem.add:
+            raise ValueError("got dtotal: expected it only after add_layer_norm or add_rms_norm")
+        named = {"dy": dy, "dtotal": dtotal}
+        given = {name: _accept(name, value) for name, value in named.items() if value is not None}
+        for name, array in given.items():
+            _checks.shape(name, array, plan.y.shape, "the shape of y")
+        return _backward(self, given)
+
+    @property
+    def moments(self) -> Moments:
+        if self.measured is not None:
+            return self.measured
+        split = {
+            key: self.call.split(self.arrays[key]) for key in self.arrays.keys() & {"x", "mask"}
+        }
+        return _forward(("moments", self.call.axes, 1, 0.0, 0.0), False, split)
+
+
+@partial(jax.jit, inline=True)
+def _backward(saved: Saved, given: Named) -> Gradients:
+    wanted = tuple(name for name in DIFFERENTIABLE if name in saved.call.inputs)
+    given = {name: _gathered(_floating(array)) for name, array in given.items()}
+    gradients = BACKWARD(saved.call, saved.arrays | given, wanted)
+    return Gradients(*map(gradients.get, Gradients._fields))
