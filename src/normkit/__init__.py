@@ -1,5 +1,6 @@
 """Batch, layer, RMS, group and instance normalization with gradients."""
 
+from normkit import _njit as _njit  # teaches Numba to compile calls of the norms
 from normkit._cpu.buffers import release_memory
 from normkit._cpu.threads import get_num_threads, set_num_threads
 from normkit._moments import Moments

@@ -11,9 +11,9 @@ A back end never validates, allocates results or sees an axis number or an empty
 from __future__ import annotations
 
 from dataclasses import dataclass
+from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 if TYPE_CHECKING:
@@ -24,8 +24,13 @@ Array: TypeAlias = Any
 FLOAT64 = np.dtype(np.float64)
 FLOAT32 = np.dtype(np.float32)
 FLOAT16 = np.dtype(np.float16)
-BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
-FLOATS = (FLOAT64, FLOAT32, FLOAT16, BFLOAT16)
+FLOAT_NAMES = ("float64", "float32", "float16", "bfloat16")
+
+
+def float_dtype(name: str) -> np.dtype:
+    """ml_dtypes is imported only for bfloat16, as that takes as long as all of normkit's start."""
+    return np.dtype(import_module("ml_dtypes").bfloat16 if name == "bfloat16" else name)
+
 
 # Values of the compute dtype that forward may keep for each statistic. Their meaning and order
 # are the back end's own, but must not depend on `Problem.dtype`: a backward pass may see the same

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from normkit._arrays import Form
-from normkit._backend import FLOAT64, FLOATS
+from normkit._backend import FLOAT64, FLOAT_NAMES
 
 
 def integer(name: str, value: Any) -> int:
@@ -23,7 +23,7 @@ def integer(name: str, value: Any) -> int:
 
 def real(name: str, value: Any, most: float = math.inf) -> float:
     """A finite number from 0 to `most`."""
-    if not isinstance(value, numbers.Real) and type(value) not in (dtype.type for dtype in FLOATS):
+    if not isinstance(value, numbers.Real) and type(value).__name__ not in FLOAT_NAMES:
         raise TypeError(f"{name} must be a real number, got {value!r}")
     if not (0 <= float(value) <= most and math.isfinite(value)):
         expected = "finite and not negative" if most == math.inf else f"from 0 to {most:g}"
@@ -62,7 +62,7 @@ def groups(value: Any, channels: int) -> int:
 
 def floating(name: str, dtype: np.dtype) -> np.dtype:
     """The float dtype that an array counts as."""
-    if dtype in FLOATS:
+    if dtype.name in FLOAT_NAMES:
         return dtype
     if dtype.kind in "biu":
         return FLOAT64

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import importlib
 from functools import cache
+from importlib import import_module
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from normkit import _checks
@@ -68,7 +68,8 @@ class _Jax(Namespace):
 
 @cache
 def _largest(dtype: np.dtype) -> float:
-    return float(ml_dtypes.finfo(dtype).max)
+    finfo = import_module("ml_dtypes").finfo if dtype.name == "bfloat16" else np.finfo
+    return float(finfo(dtype).max)
 
 
 NUMPY = Namespace("NumPy", "numpy")

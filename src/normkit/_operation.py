@@ -34,7 +34,7 @@ def prepare(
 ) -> tuple[Operation, tuple[Array, ...]]:
     """The checked operation for a call, and the call's inputs as arrays."""
     # 2.0 and True equal 2 and 1 as keys, but are refused as axes and group counts.
-    options = norm, type(norm[1]), type(norm[2])
+    options: Any = norm, type(norm[1]), type(norm[2])
     try:
         return arrays.operations[options, arrays.fingerprint(inputs)], inputs
     except (KeyError, TypeError):  # a TypeError is an unhashable option

@@ -23,7 +23,8 @@ def run_on_gpu(norm: Norm, inputs: tuple[Any, ...], out: Any, seed: Any, keep: b
     result = run(staging(), norm, tuple(map(_upload, inputs)), None, seed, keep)
     if isinstance(result, Moments):
         return _download_moments(result)
-    result, saved = result if keep else (result, None)
+    if keep:
+        result, saved = result
     y, *total = map(_download, result if isinstance(result, tuple) else (result,))
     if target is not None:
         target[...] = y

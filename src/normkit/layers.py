@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from normkit import _checks, _running, _state, functional
-from normkit._backend import FLOAT32, FLOATS, Array
+from normkit._backend import FLOAT32, FLOAT_NAMES, Array, float_dtype
 from normkit._cpu.host import HOST
 from normkit._moments import Moments
 from normkit._namespace import NAMESPACES
@@ -37,8 +37,8 @@ class Layer(ABC):
     def __init__(
         self, shape: tuple[int, ...], eps: float, affine: bool, bias: bool, dtype: Any, backend: Any
     ) -> None:
-        dtype = np.dtype(dtype)
-        if dtype not in FLOATS:
+        dtype = float_dtype(dtype) if isinstance(dtype, str) else np.dtype(dtype)
+        if dtype.name not in FLOAT_NAMES:
             raise TypeError(f"dtype must be float64, float32, float16 or bfloat16, got {dtype}")
         self.eps, self.backend = _checks.real("eps", eps), backend
         self.weight: Array | None = np.ones(shape, dtype) if affine else None

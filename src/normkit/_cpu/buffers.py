@@ -72,7 +72,7 @@ def allocator(
         return partial(_recycled, _lease_type(-(-size // step) * step), shape, dtype, strides)
     if list(strides) == sorted(strides, reverse=True) or size == 0:
         return partial(np.empty, shape, dtype)
-    return partial(np.ndarray, shape, dtype, None, 0, strides)
+    return lambda: np.ndarray(shape, dtype, None, 0, strides)
 
 
 @cache
@@ -80,6 +80,7 @@ def _lease_type(size: int) -> Any:
     class Lease(ctypes.Array):
         _type_, _length_ = ctypes.c_char, size
         __slots__ = ("block",)
+        block: tuple[int, np.ndarray]
 
         def __del__(self, give: Any = _pool.give) -> None:
             give(size, self.block)

@@ -20,7 +20,12 @@ from numba.core.errors import NumbaError
 
 from normkit._cpu import machine
 
-OPTIONS = {"error_model": "numpy", "fastmath": False, "boundscheck": False, "_nrt": False}
+OPTIONS: dict[str, Any] = {
+    "error_model": "numpy",
+    "fastmath": False,
+    "boundscheck": False,
+    "_nrt": False,
+}
 
 # A child that is forked in the middle of a compile would wait for this lock for ever.
 if hasattr(os, "register_at_fork"):

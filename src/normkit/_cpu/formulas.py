@@ -36,7 +36,7 @@ class Statistic(NamedTuple):
     pivot: Value
     rstd: Value
     offset: Value
-    count: Value
+    size: Value  # the number of valid elements
     mean_g: Value  # these two in backward only
     mean_gh: Value
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from normkit._backend import BFLOAT16
+from normkit._backend import FLOAT16
 from normkit._cpu.machine import CONVERTS_FLOAT16
 from normkit._cpu.vector import F16, F32, F64, I16, I32, Value, where
 
@@ -10,7 +10,7 @@ _BIAS_GAP = (127 - 15) << 23  # between the exponents of float32 and float16
 
 
 def widen(bits: Value, dtype: np.dtype) -> Value:
-    if dtype == BFLOAT16:
+    if dtype != FLOAT16:
         return (bits.to(I32) << 16).view(F32)
     if CONVERTS_FLOAT16:
         return bits.view(F16).to(F32)
@@ -25,7 +25,7 @@ def narrow(value: Value, dtype: np.dtype) -> Value:
     if value.kind == F64:
         value = _round_to_odd(value)
     word = value.view(I32)
-    if dtype == BFLOAT16:
+    if dtype != FLOAT16:
         return where(value != value, 0x7FC0, _drop_bits(word, 16)).to(I16)
     if CONVERTS_FLOAT16:
         return value.to(F16).view(I16)

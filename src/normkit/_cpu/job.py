@@ -138,7 +138,7 @@ def _unbox_job(kind: JobType, job: ir.Value, c: Any) -> NativeValue:
 def step(function: Callable[..., Value | None]) -> Any:
     """Turn vector code `function(job, *integers)` into an intrinsic. It may return a flag."""
 
-    def typer(typing_context: Any, *kinds: types.Type) -> Any:
+    def typer(typing_context: Any, *kinds: Any) -> Any:
         def generate(context: Any, emit: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
             with emitting(emit):
                 flag = function(Job(kinds[0], arguments[0]), *map(Value, arguments[1:]))

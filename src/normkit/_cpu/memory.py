@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from llvmlite import ir
 
-from normkit._backend import FLOAT32, FLOAT64, FLOATS
+from normkit._backend import FLOAT32, FLOAT64, FLOAT_NAMES, float_dtype
 from normkit._cpu import halves
 from normkit._cpu.machine import LANES, LINE, X86
 from normkit._cpu.vector import (
@@ -114,11 +114,11 @@ class Table(NamedTuple):
 
 
 def typed(address: Value, code: Value, kind: ir.Type) -> Iterator[Pointer]:
-    """Compiles a `for` body for each float dtype. `code` indexes FLOATS at run time.
+    """Compiles a `for` body for each float dtype. `code` indexes FLOAT_NAMES at run time.
 
     This keeps the dtypes of parameters from multiplying the number of kernels.
     """
-    for number, dtype in enumerate(FLOATS):
+    for number, dtype in enumerate(map(float_dtype, FLOAT_NAMES)):
         with when(code == number):
             yield Pointer.at(address, dtype, kind)
 

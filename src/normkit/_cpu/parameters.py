@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
-from normkit._backend import FLOAT64, FLOATS
+from normkit._backend import FLOAT64, FLOAT_NAMES
 from normkit._cpu.job import Job, step
 from normkit._cpu.machine import LINE
 from normkit._cpu.memory import Pointer, typed
@@ -54,7 +54,9 @@ def readable(job: Job) -> tuple[Parameter, Parameter]:
     """Weight and bias. Backward has no bias, and gets the weight twice."""
     compute, found = job.variant.compute, []
     for address, code, copy, stand_in in _sources(job):
-        place = where(code < 0, stand_in, where(code == FLOATS.index(compute), address, copy))
+        place = where(
+            code < 0, stand_in, where(code == FLOAT_NAMES.index(compute.name), address, copy)
+        )
         found.append(Parameter(Pointer.at(place, compute), code >= 0))
     return found[0], found[-1]
 

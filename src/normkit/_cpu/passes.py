@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from numba import njit
@@ -18,7 +19,12 @@ from normkit._cpu.team import fence_stores, share
 from normkit._cpu.unit import Unit
 from normkit._cpu.vector import Value
 
-_FAMILIES = {"rows": Rows, "planes": Planes, "columns": Columns, "across": Across}
+_FAMILIES: dict[str, Callable[..., Unit]] = {
+    "rows": Rows,
+    "planes": Planes,
+    "columns": Columns,
+    "across": Across,
+}
 
 
 def forward(job: Any) -> int:

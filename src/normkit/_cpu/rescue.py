@@ -26,8 +26,8 @@ def rescue(
     if problem.dtype == FLOAT16:  # its range is too narrow to be the cause, or to be scaled
         return
     buffers = dict(zip(BUFFERS[False], addresses, strict=True))
-    arrays = {name: _flat(buffers[name], *form) for name, form in _forms(problem).items()}
-    arrays = {name: array for name, array in arrays.items() if array is not None}
+    found = {name: _flat(buffers[name], *form) for name, form in _forms(problem).items()}
+    arrays = {name: array for name, array in found.items() if array is not None}
     top = np.finfo(problem.compute).maxexp
 
     def repeat(exponent: int, improves: Callable[..., np.ndarray]) -> int:
@@ -65,7 +65,8 @@ def _flat(buffer: Any, length: int, dtype: np.dtype) -> np.ndarray | None:
     address = buffer.ctypes.data if isinstance(buffer, np.ndarray) else buffer
     if not address:
         return None
-    return np.frombuffer((ctypes.c_char * (length * dtype.itemsize)).from_address(address), dtype)
+    memory = (ctypes.c_char * (length * dtype.itemsize)).from_address(address)
+    return np.frombuffer(memoryview(memory), dtype)
 
 
 def _widened(array: np.ndarray) -> np.ndarray:

@@ -10,9 +10,9 @@ from normkit._cpu import parameters
 from normkit._cpu.bunch import Bunch, bunches
 from normkit._cpu.formulas import AddedRun, Run, Statistic
 from normkit._cpu.memory import Pointer
-from normkit._cpu.sums import CHAIN, Term, plus, sum_runs
+from normkit._cpu.sums import CHAIN, Term, sum_runs
 from normkit._cpu.unit import Unit
-from normkit._cpu.vector import Lanes, Value, constant, either, loop, minimum, vectors, when
+from normkit._cpu.vector import Lanes, Value, constant, either, fma, loop, minimum, vectors, when
 
 
 class Rows(Unit):
@@ -52,6 +52,7 @@ class Rows(Unit):
             if self.job.variant.add:
                 with when(attempt == 0):
                     for run in bunch.runs:
+                        assert isinstance(run, AddedRun)
                         for at in vectors(bunch.length):
                             run.write_total(at)
             self._store_sums(part, bunch, bunch.sum_deviations())
@@ -97,7 +98,8 @@ class Rows(Unit):
             for run, statistic in bunch.pairs:
                 dy, h = run.gradient_factors(at, statistic)
                 g = run.masked(at, dy * weights)
-                chains = list(map(plus, chains, (dy, (dy, h))))
+                if chains:
+                    chains = [chains[0] + dy, fma(dy, h, chains[1])]
                 found += [g, (g, h)]
             for chain, value in zip(recent, chains, strict=True):
                 chain[at] = value

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from normkit import _dropout
-from normkit._backend import FLOAT64, FLOATS, Layout, Problem
+from normkit._backend import FLOAT64, FLOAT_NAMES, Layout, Problem
 from normkit._cpu.machine import L1, L2, LANES, LAST_LEVEL, LINE
 
 SEGMENT = 16384  # elements in a part of a long row; an absent parameter is a constant this long
@@ -62,7 +62,7 @@ class Settings:
     drops: int = 0
     threshold: int = 0
     gain: float = 1.0
-    weight_code: int = -1  # an index into FLOATS, or -1 for an absent array
+    weight_code: int = -1  # an index into FLOAT_NAMES, or -1 for an absent array
     bias_code: int = -1
     given_code: int = -1
 
@@ -127,7 +127,8 @@ def schedule(problem: Problem, forward: bool) -> tuple[Variant, Settings]:
         # Without parameters, rows are as good as channels, of which a unit can hold several.
         layout, mask = Layout(1, 1, layout.batch, 1, layout.inner), (0, 0, mask[0], 0, mask[4])
     codes = [
-        -1 if d is None else FLOATS.index(d) for d in (problem.weight, problem.bias, problem.given)
+        -1 if d is None else FLOAT_NAMES.index(d.name)
+        for d in (problem.weight, problem.bias, problem.given)
     ]
     s = Settings(*layout[:5], layout.channels, mask[0], mask[1], mask[3] or mask[2])
     s.center, s.eps = problem.center, problem.eps
@@ -236,7 +237,7 @@ def _lay_out_scratch(s: Settings, family: str, compute: np.dtype, sums_parameter
         start, end = end, end + _padded(size, LINE)
         return start
 
-    converted = {code for code in range(len(FLOATS)) if FLOATS[code] != compute}
+    converted = {code for code, name in enumerate(FLOAT_NAMES) if name != compute.name}
     s.weight_copy = place(s.channels * real * (s.weight_code in converted))
     s.bias_copy = place(s.channels * real * (s.bias_code in converted))
     s.slot_pitch = _padded(s.channels)

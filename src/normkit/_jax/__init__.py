@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from normkit import _checks
-from normkit._backend import FLOATS
+from normkit._backend import FLOAT_NAMES
 from normkit._cpu.host import HOST, library_of
 from normkit._dispatch import check_backend
 from normkit._jax.call import Call
@@ -114,7 +114,7 @@ def _words(seed: jax.Array) -> jax.Array:
 
 
 def _floating(array: jax.Array) -> jax.Array:
-    return array if array.dtype in FLOATS else array.astype(float)
+    return array if array.dtype.name in FLOAT_NAMES else array.astype(float)
 
 
 def _gathered(array: jax.Array) -> jax.Array:

@@ -11,13 +11,16 @@ from torch import Tensor
 
 from normkit import _cuda
 from normkit._arrays import Arrays, Form
-from normkit._backend import FLOATS, Kernels, Problem
+from normkit._backend import FLOAT_NAMES, Kernels, Problem, float_dtype
 from normkit._cpu.kernels import CpuKernels
 from normkit._plan import INPUTS, Norm, Plan, make_plan
 from normkit.torch import _recycling
 
 _WHOLE = [np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)]
-TORCH_DTYPES = {dtype: getattr(torch, dtype.name) for dtype in (*FLOATS, *_WHOLE, np.dtype(bool))}
+TORCH_DTYPES = {
+    dtype: getattr(torch, dtype.name)
+    for dtype in (*map(float_dtype, FLOAT_NAMES), *_WHOLE, np.dtype(bool))
+}
 NUMPY_DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 
 

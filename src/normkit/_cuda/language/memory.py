@@ -9,7 +9,7 @@ import numpy as np
 from llvmlite import ir
 from numba.cuda import cgutils, types
 
-from normkit._backend import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
+from normkit._backend import FLOAT16, FLOAT32, FLOAT64, float_dtype
 from normkit._cuda.language.tiles import (
     BOOL,
     F32,
@@ -26,7 +26,7 @@ from normkit._cuda.language.tiles import (
     primitive,
 )
 
-_HALVES = {FLOAT16: "f16", BFLOAT16: "bf16"}
+_HALVES = {FLOAT16: "f16", float_dtype("bfloat16"): "bf16"}
 _WIDEST = 16  # bytes in one access
 _SHARED_SPACE = 3
 
@@ -113,7 +113,9 @@ def fetch(e: Emitter, pointer: Value, at: Value, valid: Value, fill: Value) -> V
     for address, predicate in _runs(e, pointer, at, valid):
         for offset, defaults, suffix in _accesses(fills, stored):
             n = len(defaults)
-            text = _predicated(n, f"ld.global{policy}{suffix} {_registers(0, n)}, [${n + 1}+{offset}]")
+            text = _predicated(
+                n, f"ld.global{policy}{suffix} {_registers(0, n)}, [${n + 1}+{offset}]"
+            )
             kinds = [default.type for default in defaults]
             words += e.ptx(text, kinds, predicate, address, initial=defaults, volatile=True)
     chunks, runs = common_shape(at, valid)
@@ -131,7 +133,9 @@ def prefetch(e: Emitter, pointer: Value, at: Value, valid: Value) -> None:
 def unpack(e: Emitter, packed: Value) -> Value:
     stored, kind = packed.type.stored, packed.type.tile
     words = e.elements(packed.llvm)
-    return Value(kind, e.vector([x for word in words for x in _decode(e, word, stored, kind.dtype)]))
+    return Value(
+        kind, e.vector([x for word in words for x in _decode(e, word, stored, kind.dtype)])
+    )
 
 
 @primitive
@@ -156,7 +160,9 @@ def as_stored(e: Emitter, pointer: Value, tile: Value) -> Value:
     run = tile.type.shape[1]
     runs = [values[first : first + run] for first in range(0, len(values), run)]
     words = [word for each in runs for word in _encode(e, each, dtype, stored)]
-    return Value(tile.type, e.vector([x for word in words for x in _decode(e, word, stored, dtype)]))
+    return Value(
+        tile.type, e.vector([x for word in words for x in _decode(e, word, stored, dtype)])
+    )
 
 
 def _slot(e: Emitter, offset: Value, slot: Value, kind: TileType) -> list[Any]:

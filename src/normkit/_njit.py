@@ -1,0 +1,203 @@
+"""Lets users' own `@njit` functions call `layer_norm` and `rms_norm` over the last axis.
+
+They run the same kernel as a call from Python, with the same bits, on the calling thread.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.core.errors import TypingError
+from numba.extending import intrinsic, overload
+from numba.np.numpy_support import as_dtype
+
+from normkit._backend import FLOAT32, FLOAT64, Layout, Problem
+from normkit._cpu import passes
+from normkit._cpu.compile import OPTIONS
+from normkit._cpu.job import JobType, pack
+from normkit._cpu.schedule import SEGMENT, Variant, schedule
+from normkit._cpu.vector import I64
+from normkit.functional import layer_norm, rms_norm
+
+_ADDRESSES = ("ones", "zeros", "scratch", "x", "weight", "bias", "mask", "y")
+# Unlike the kernels that Python calls, this one is not cached: it becomes part of the user's code.
+_forward = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)(passes.forward)
+
+
+def _launcher(variant: Variant) -> Any:
+    kind = JobType(variant)
+
+    @intrinsic
+    def launch(typing_context: Any, words: Any, arrays: Any) -> Any:
+        """The arrays are arguments so that Numba keeps them alive while the kernel runs."""
+
+        def generate(context: Any, emit: ir.IRBuilder, signature: Any, values: Any) -> None:
+            job = context.make_array(words)(context, emit, values[0]).data
+            items = cgutils.unpack_tuple(emit, values[1])
+            for name, array, item in zip(_ADDRESSES, arrays, items, strict=True):
+                if isinstance(array, types.Array):
+                    data = context.make_array(array)(context, emit, item).data
+                    emit.store(
+                        emit.ptrtoint(data, I64), emit.gep(job, [I64(kind.names.index(name))])
+                    )
+            _forward.compile((kind,))
+            kernel = _forward.overloads[kind,]
+            context.add_linking_libs([kernel.library])
+            context.call_internal(emit, kernel.fndesc, kernel.signature, [job])
+
+        return types.void(words, arrays), generate
+
+    return launch
+
+
+def _absent(kind: Any) -> bool:
+    return kind is None or isinstance(kind, types.NoneType | types.Omitted)
+
+
+def _float_dtype(name: str, kind: Any) -> np.dtype:
+    numbers = types.Float | types.Integer | types.Boolean
+    if not isinstance(kind, types.Array) or not isinstance(kind.dtype, numbers) or not kind.ndim:
+        raise TypingError(f"{name} is {kind}: expected an array of real numbers")
+    return FLOAT32 if as_dtype(kind.dtype) == FLOAT32 else FLOAT64
+
+
+def _dense(array: Any, dtype: Any) -> Any:
+    """In compiled code: a C-contiguous array of the dtype, copied only if need be, or None."""
+
+
+@overload(_dense, strict=False)
+def _dense_for(array: Any, dtype: Any) -> Callable[..., Any]:
+    if _absent(array):
+        return lambda array, dtype: None
+    if array.dtype == dtype.dtype:
+        return lambda array, dtype: np.ascontiguousarray(array)
+    return lambda array, dtype: np.ascontiguousarray(array).astype(dtype)
+
+
+def _validity(mask: Any, x: Any) -> Any:
+    """In compiled code: a mask as dense booleans for each row or each element, or None."""
+
+
+@overload(_validity, strict=False)
+def _validity_for(mask: Any, x: Any) -> Callable[..., Any]:
+    if _absent(mask):
+        return lambda mask, x: None
+    _float_dtype("mask", mask)
+    if mask.ndim not in (x.ndim - 1, x.ndim):
+        raise TypingError(f"mask has {mask.ndim} axes: expected {x.ndim - 1} or {x.ndim}")
+    rank, for_rows = mask.ndim, mask.ndim < x.ndim
+
+    def validity(mask: Any, x: Any) -> Any:
+        if for_rows and mask.shape != x.shape[:rank]:
+            raise ValueError("mask has the wrong shape: expected x's shape without the last axis")
+        if ((mask != 0) & (mask != 1)).any():
+            raise ValueError("mask holds another value: expected booleans, or 0 and 1")
+        return np.ascontiguousarray(np.broadcast_to(mask, x.shape[:rank]) != 0)
+
+    return validity
+
+
+def _implementation(center: bool, arguments: dict[str, Any]) -> Callable[..., Any]:
+    if not _absent(arguments.pop("backend")):
+        raise TypingError("backend cannot be chosen in compiled code: expected None")
+    given = {name: kind for name, kind in arguments.items() if not _absent(kind)}
+    dtypes = {name: _float_dtype(name, kind) for name, kind in given.items() if name != "mask"}
+    dtype = dtypes["x"]
+    if "out" in given and as_dtype(given["out"].dtype) != dtype:
+        raise TypingError(f"out has dtype {given['out'].dtype}: expected {dtype}")
+    compute = FLOAT64 if FLOAT64 in dtypes.values() else FLOAT32
+    weight_dtype, bias_dtype = (compute if name in given else None for name in ("weight", "bias"))
+    masked = "mask" in given
+    by_element = masked and given["mask"].ndim == given["x"].ndim
+    strides = (1, 0, 0, int(by_element), 0) if masked else None
+
+    # The settings for many short rows serve any rows, once the sizes below are filled in.
+    layout = Layout(SEGMENT, 1, 1, 2, 1)
+    problem = Problem(layout, dtype, compute, weight_dtype, bias_dtype, center, 0.0, strides)
+    variant, settings = schedule(problem, forward=True)
+    names, launch = JobType(variant).names, _launcher(variant)
+    template = np.zeros(len(names), np.int64)
+    packed = np.frombuffer(pack(settings), np.int64)
+    template[: len(packed)], template[names.index("threads")] = packed, 1
+    sized = ("batch", "depth", "channels", "mask_batch", "tile", "units", "parts", "part_length")
+    places, eps_place = tuple(map(names.index, sized)), names.index("eps")
+    scratch_bytes, most_rows = settings.scratch_bytes(1), settings.tile
+    part_bytes = settings.worker_bytes - settings.partial
+    stored, real = dtype.type, compute.type
+
+    def norm(x, weight=None, bias=None, axis=-1, eps=1e-5, mask=None, out=None, backend=None):  # type: ignore[no-untyped-def]
+        width = x.shape[-1]
+        if axis != -1 and axis != x.ndim - 1:
+            raise ValueError("axis is not the last one: expected -1 in compiled code")
+        if not 0 <= eps < math.inf:
+            raise ValueError("eps must be finite and not negative")
+        scale, shift, valid = _dense(weight, real), _dense(bias, real), _validity(mask, x)
+        _check_shape(scale, (width,), "weight has the wrong shape: expected that of x's last axis")
+        _check_shape(shift, (width,), "bias has the wrong shape: expected that of x's last axis")
+        _check_shape(out, x.shape, "out has the wrong shape: expected that of x")
+        y = np.empty(x.shape, stored)
+        if x.size:
+            rows, length = x.size // width, min(width, SEGMENT)
+            tile, parts = min(max(SEGMENT // width, 4), most_rows), -(-width // length)
+            mask_batch = width if by_element else 1
+            sizes = rows, width, width, mask_batch, tile, -(-rows // tile), parts, length
+            words = template.copy()
+            for index in range(len(places)):
+                words[places[index]] = sizes[index]
+            words.view(np.float64)[eps_place] = eps
+            ones = np.ones(length * (weight_dtype is None), real)
+            zeros = np.zeros(length * (bias_dtype is None), real)
+            scratch = np.empty(scratch_bytes + parts * part_bytes, np.uint8)
+            launch(words, (ones, zeros, scratch, _dense(x, stored), scale, shift, valid, y))
+        return _deliver(y, out)
+
+    return norm
+
+
+def _check_shape(array: Any, shape: Any, message: str) -> None:
+    """In compiled code: raise a ValueError unless the array is None or has the shape."""
+
+
+@overload(_check_shape, prefer_literal=True, strict=False)
+def _check_shape_for(array: Any, shape: Any, message: Any) -> Callable[..., None]:
+    if _absent(array):
+        return lambda array, shape, message: None
+
+    def check(array: Any, shape: Any, message: Any) -> None:
+        if array.shape != shape:
+            raise ValueError(message)
+
+    return check
+
+
+def _deliver(y: Any, out: Any) -> Any:
+    """In compiled code: y, copied into `out` if there is one."""
+
+
+@overload(_deliver, strict=False)
+def _deliver_for(y: Any, out: Any) -> Callable[..., Any]:
+    if _absent(out):
+        return lambda y, out: y
+
+    def deliver(y: Any, out: Any) -> Any:
+        out[...] = y
+        return out
+
+    return deliver
+
+
+def _register(function: Callable[..., Any], center: bool) -> None:
+    @overload(function, strict=False)
+    def choose(x, weight=None, bias=None, axis=-1, eps=1e-5, mask=None, out=None, backend=None):  # type: ignore[no-untyped-def]
+        arrays = {"x": x, "weight": weight, "bias": bias, "mask": mask, "out": out}
+        return _implementation(center, arrays | {"backend": backend})
+
+
+_register(layer_norm, center=True)
+_register(rms_norm, center=False)

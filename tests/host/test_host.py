@@ -1,0 +1,102 @@
+"""normkit never harms the program that it runs in."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import normkit as nk
+from normkit._cpu.threads import _Threads
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the scenarios fork")
+FIRST_CALL = "import normkit as nk; print(nk.layer_norm([1, 3], eps=0))"
+
+
+def python(*arguments, **environment):
+    # The tbb package puts its library in the environment's lib folder.
+    libraries = os.pathsep.join([f"{sys.prefix}/lib", os.environ.get("LD_LIBRARY_PATH", "")])
+    environment = os.environ | {"LD_LIBRARY_PATH": libraries} | environment
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()
+
+
+@pytest.mark.parametrize(
+    ("scenario", "layer"),
+    [
+        ("settings_and_pools", "omp"),
+        ("settings_and_pools", "tbb"),
+        ("settings_and_pools", "workqueue"),
+        ("beside_pytorch", "omp"),
+        ("beside_pytorch", "tbb"),
+        ("beside_pytorch", "workqueue"),
+        ("imported_after_a_fork", "omp"),
+        ("fork_during_a_compile", "omp"),
+        ("thread_cap", "omp"),
+    ],
+)
+def test_scenario(scenario, layer):
+    if layer == "tbb" and os.uname().machine != "x86_64":
+        pytest.skip("the tbb package is for x86-64")
+    script = Path(__file__).with_name("scenarios.py")
+    threads = "8" if scenario == "thread_cap" else "2"
+    output = python(script, scenario, NUMBA_THREADING_LAYER=layer, NUMBA_NUM_THREADS=threads)
+    assert output == "unharmed"
+
+
+def test_an_install_where_no_cache_can_be_written(tmp_path):
+    """Files stand where the folders would go, which stops root too."""
+    package = tmp_path / "normkit"
+    shutil.copytree(Path(nk.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__"))
+    for blocked in (package / "_cpu" / "__pycache__", tmp_path / "home"):
+        blocked.touch()
+    homes = dict.fromkeys(("HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"), str(tmp_path / "home"))
+    assert python("-c", FIRST_CALL, PYTHONPATH=str(tmp_path), **homes) == "[-1.  1.]"
+    assert not list(tmp_path.rglob("*.nbi"))
+
+
+def test_the_cache_holds_only_what_was_called_and_may_be_damaged(tmp_path):
+    assert python("-c", FIRST_CALL, NUMBA_CACHE_DIR=str(tmp_path)) == "[-1.  1.]"
+    (kernel,) = tmp_path.rglob("passes.*.nbc")
+    written = kernel.stat().st_mtime_ns
+    assert python("-c", FIRST_CALL, NUMBA_CACHE_DIR=str(tmp_path)) == "[-1.  1.]"
+    assert kernel.stat().st_mtime_ns == written
+    kernel.write_bytes(kernel.read_bytes()[:1000])
+    assert python("-c", FIRST_CALL, NUMBA_CACHE_DIR=str(tmp_path)) == "[-1.  1.]"
+
+
+def test_a_processor_without_vector_extensions():
+    """It lacks FMA and float16 conversions, and has narrower vectors."""
+    tests = "tests/host/test_halves.py", "tests/contract/test_smoke.py::test_each_family"
+    arguments = "-q", "--backend=cpu", "-k", "half or layer-2x37", "-p", "no:cacheprovider"
+    assert " passed" in python("-m", "pytest", *tests, *arguments, NUMBA_CPU_NAME="generic")
+
+
+def test_the_self_check():
+    lines = python("-m", "normkit").splitlines()
+    assert lines[0].startswith(f"normkit {nk.__version__} ")
+    errors = [float(word) for line in lines[-4::2] for word in line.split()[3:5]]
+    assert len(errors) == 4
+    assert max(errors) < 1e-5
+
+
+def test_threads_rest_after_stalls_but_not_after_one():
+    threads = _Threads()
+    threads.usable, work, stall = True, 2e-4, 8e-3
+    threads.account(100, stall, work)
+    assert threads.pay(100.001, work)
+    threads.account(100.01, stall, work)
+    assert not threads.pay(100.011, work)
+    assert threads.pay(101, work)
+
+
+@pytest.mark.parametrize(("count", "error"), [(0, ValueError), (1.0, TypeError), (None, TypeError)])
+def test_a_bad_thread_cap_changes_nothing(count, error):
+    before = nk.get_num_threads()
+    with pytest.raises(error, match="count"):
+        nk.set_num_threads(count)
+    assert nk.get_num_threads() == before

@@ -1,0 +1,117 @@
+"""Recycled results behave as ordinary arrays, and memory stays within its limits."""
+
+import copy
+import gc
+import pickle
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import normkit as nk
+from normkit._cpu import buffers
+from tests.contract.cases import call, draw
+
+rng = np.random.default_rng(0)
+X, OTHER = rng.standard_normal((2, 256, 512), np.float32)
+
+
+@pytest.fixture(autouse=True)
+def empty_pool():
+    gc.collect()
+    nk.release_memory()
+
+
+def test_memory_is_reused_and_can_be_released():
+    address = nk.layer_norm(X).ctypes.data
+    assert nk.layer_norm(OTHER).ctypes.data == address
+    assert nk.release_memory() == X.nbytes
+    assert nk.release_memory() == 0
+
+
+@pytest.mark.parametrize(
+    "hold",
+    [
+        lambda y: y[::2].T,
+        lambda y: y.reshape(-1)[5:].view(np.int32),
+        lambda y: np.broadcast_to(y, (2, *y.shape)),
+        lambda y: y.base,
+        lambda y: y.flat,
+        memoryview,
+        np.from_dlpack,
+    ],
+)
+def test_memory_is_not_reused_while_anything_refers_to_it(hold):
+    held = hold(nk.layer_norm(X))
+    before = np.array(held).tobytes()
+    others = [nk.layer_norm(OTHER) for _ in range(3)]
+    assert np.array(held).tobytes() == before
+    assert len({other.ctypes.data for other in others}) == 3
+
+
+def test_results_are_ordinary_arrays():
+    y = nk.layer_norm(X)
+    assert type(y) is np.ndarray
+    assert y.flags.carray
+    for clone in (pickle.loads(pickle.dumps(y, protocol=5)), copy.deepcopy(y)):
+        np.testing.assert_array_equal(clone, y)
+    y.flags.writeable = False
+    y.flags.writeable = True
+    y[...] = 3
+    nk.release_memory()
+    assert (y == 3).all()
+
+
+def test_idle_memory_is_capped(monkeypatch):
+    monkeypatch.setattr(buffers, "MOST_IDLE", 4 * X.nbytes)
+    results = [nk.layer_norm(X) for _ in range(10)]
+    del results
+    assert nk.release_memory() == 4 * X.nbytes
+
+
+def traced(function):
+    """The result, and the peak of memory that it took."""
+    tracemalloc.start()
+    try:
+        return function(), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def test_memory_stays_flat_over_many_shapes():
+    x = rng.standard_normal(2_000_000, np.float32)
+
+    def normalize_all():
+        for rows, width in rng.integers(1, 1400, (3000, 2)).tolist():
+            nk.layer_norm(x[: rows * width].reshape(rows, width))
+
+    nk.layer_norm(X)
+    assert traced(normalize_all)[1] < 64 * 2**20 + 4 * x.nbytes
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    ("shaped", "layout"),
+    [
+        (call("layer", 4096, 1024), "C"),
+        (call("layer", 8, 64, 8192, axis=1), "C"),
+        (call("batch", 32, 64, 32, 64), "C"),
+        (call("batch", 32, 64, 32, 64), "channels-last"),
+        (call("batch", 2**21, 2), "C"),
+        (call("group", 32, 64, 32, 64, groups=8), "C"),
+        (call("group", 32, 64, 32, 64, groups=8), "channels-last"),
+    ],
+    ids=str,
+)
+def test_scratch_memory_is_small_and_nothing_is_copied(shaped, layout, dtype):
+    case = draw(shaped, dtype, layout=layout)
+    forward = getattr(nk, f"{case.norm}_forward")
+
+    def both():
+        y, saved = forward(case.x, weight=case.weight, bias=case.bias, **case.options)
+        return y, saved.stats, nk.backward(y, saved).x
+
+    both()
+    nk.release_memory()
+    results, peak = traced(both)
+    assert peak - sum(result.nbytes for result in results) < max(0.1 * case.x.nbytes, 2**20)

@@ -1,0 +1,61 @@
+"""The bits depend on neither the number of threads nor, for a row, on its batch."""
+
+import numpy as np
+import pytest
+
+import normkit as nk
+from normkit._cpu import kernels
+from normkit._cpu.host import HOST
+from normkit._cpu.threads import THREADS
+from tests.contract.backends import BACKENDS
+from tests.contract.cases import call, draw
+
+
+@pytest.mark.parametrize(
+    "shaped",
+    [
+        call("layer", 1000, 300),
+        call("layer", 3, 100_001),
+        call("rms", 5, 70, 1500, axis=1),
+        call("add_layer", 700, 500, dropout=0.3, seed=7),
+        call("batch", 20, 30, 700),
+        call("batch", 50, 1, 9000),
+        call("batch", 100_001, 3),
+        call("batch", 300, 2500),
+        call("group", 3, 60, 2000, groups=6),
+        call("group", 3, 2000, 60, groups=6, channel_axis=-1),
+    ],
+    ids=str,
+)
+def test_any_number_of_threads_gives_the_same_bits(shaped, monkeypatch):
+    # Numba runs more logical threads than it has real ones in turn.
+    monkeypatch.setattr(THREADS, "pay", lambda *_: THREADS.usable)
+    sharing, case, backend = kernels.sharing, draw(shaped, mean=3), BACKENDS["cpu"]()
+    monkeypatch.setattr(THREADS, "cap", 1)
+    expected = case.check(backend)
+    monkeypatch.setattr(THREADS, "cap", 2)
+    for threads in (2, 3, 7, 64):
+        for split in (False, True):
+
+            def forced(problem, settings, forward, cap, threads=threads, split=split):
+                if cap == 1:
+                    return sharing(problem, settings, forward, cap)
+                return kernels.Sharing(threads, split, settings.scratch_bytes(threads))
+
+            monkeypatch.setattr(kernels, "sharing", forced)
+            monkeypatch.setattr(HOST, "operations", {})
+            for name, result in case.run(backend).items():
+                np.testing.assert_array_equal(result, expected[name], err_msg=name)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "bfloat16"])
+@pytest.mark.parametrize("width", [3, 64, 777, 5000, 40_000])
+def test_a_rows_bits_do_not_depend_on_its_batch(width, dtype):
+    case = draw(call("layer", 23, width), dtype, mean=0)
+    case.x[::3] += 50  # these rows take a second attempt, and their neighbours with them
+    y, saved = nk.layer_norm_forward(case.x, case.weight, case.bias)
+    dx = nk.backward(case.dy, saved).x
+    for rows in (slice(0, 1), slice(1, 2), slice(5, 12), slice(22, 23)):
+        part, saved = nk.layer_norm_forward(case.x[rows].copy(), case.weight, case.bias)
+        np.testing.assert_array_equal(part, y[rows])
+        np.testing.assert_array_equal(nk.backward(case.dy[rows], saved).x, dx[rows])
