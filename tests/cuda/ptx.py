@@ -320,6 +320,9 @@ class _Grid:
         assert name[2] == "any"
         self.put(target, np.repeat(self.get(value, "pred").reshape(-1, WARP).any(1), WARP))
 
+    def _prefetch(self, name, address):
+        self._locate(["ld", name[1], "u8"], address, 1)
+
     def _bar(self, name, number):
         self.shared.barrier(self.block[self.active])
 

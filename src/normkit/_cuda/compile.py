@@ -62,9 +62,9 @@ def assemble(ptx: str, capability: Capability) -> tuple[bytes, str]:
 def _environment() -> bytes:
     here = Path(__file__).parent
     borrowed = [here.with_name(name) for name in ("_dropout.py", "_running.py")]
-    sources = [*sorted(here.glob("*/*.py")), Path(__file__), *borrowed]
+    sources = [*here.glob("kernels/*.py"), *here.glob("language/*.py"), Path(__file__), *borrowed]
     tools = version("numba-cuda"), nvjitlink.version()
-    return repr(tools).encode() + b"".join(source.read_bytes() for source in sources)
+    return repr(tools).encode() + b"".join(source.read_bytes() for source in sorted(sources))
 
 
 def machine_code(variant: Variant, arguments: tuple[Any, ...], capability: Capability) -> bytes:

@@ -17,7 +17,7 @@ class Axis(NamedTuple):
     target: int
 
 
-def copy(v: Variant) -> Any:
+def copy_elements(v: Variant) -> Any:
     """y = x, or 0 without an x. With the option "valid", y = (x == 1). Axes go fastest first."""
     zero, validates = v.full(0), "valid" in v.options
 

@@ -21,6 +21,7 @@ from normkit._cuda.language import (
     load,
     maximum,
     present,
+    reciprocal,
     rsqrt,
     store,
     unit_scale,
@@ -61,6 +62,14 @@ def shifted(count: Tile, first: Tile, second: Tile, by: Tile) -> tuple[Tile, Til
     """The sums of d + by and of its square, from those of d."""
     moved = first + count * by
     return moved, second + by * (first + moved)
+
+
+@device
+def recentered(count: Tile, pivot: Tile, first: Tile, second: Tile) -> tuple[Tile, Tile, Tile]:
+    """Move the pivot to the mean. For almost constant input this is exact, and nothing cancels."""
+    nearest = pivot + first * reciprocal(maximum(count, 1))
+    first, second = shifted(count, first, second, pivot - nearest)
+    return nearest, first, second
 
 
 @device

@@ -12,6 +12,7 @@ from normkit._cuda.kernels.formulas import (
     DOUBLE,
     load_statistic,
     not_negative,
+    recentered,
     scale_for,
     settle,
     shifted,
@@ -126,10 +127,8 @@ def merge_moments(v: Variant) -> Any:
 
         rest = DOUBLE
         if numbers.center != 0:
-            # For almost constant input this move is exact, and leaves nothing to cancel.
-            nearest = pivot + first * per_element
-            first, second = shifted(count, first, second, pivot - nearest)
-            pivot, rest = nearest, first * per_element
+            pivot, first, second = recentered(count, pivot, first, second)
+            rest = first * per_element
         moments = pivot, rest, not_negative(second * per_element - rest * rest), scale
         leads = (member == 0) & (item < merge.items)
         store_moments(io, merge.items, item, leads & present(io.moments), count, moments)

@@ -63,6 +63,7 @@ from normkit._cuda.language import (
 )
 
 _FALSE = constant(False, bool)
+_FIELDS = constant([[0], [1], [2], [3]], "int64")
 _TRIES = 6  # at most: a new scale, and two new pivots before and after it
 
 
@@ -135,7 +136,7 @@ def _addressing(v: Variant) -> Any:
     return positions, locate, channels, unmasked
 
 
-def _shapes(v: Variant) -> tuple[int, int]:
+def lanes_of(v: Variant) -> tuple[int, int]:
     """The lanes of a statistic and of a weight."""
     across = "across" in v.options
     return v.lanes if across else 1, 1 if across or "per_chunk" in v.options else v.lanes
@@ -143,7 +144,7 @@ def _shapes(v: Variant) -> tuple[int, int]:
 
 def rows_forward(v: Variant) -> Any:
     positions, locate, channels, unmasked = _addressing(v)
-    together, weight_lanes = _shapes(v)
+    together, weight_lanes = lanes_of(v)
     masked, add, lanes = v.mask_lanes > 0, v.add, lane_numbers(v.lanes)
     zero, zeros, ones = v.full(0, together), v.full(0, v.lanes), v.full(1, v.lanes)
     no_weight, no_bias = v.full(1, weight_lanes), v.full(0, weight_lanes)
@@ -221,11 +222,12 @@ def rows_forward(v: Variant) -> Any:
 
 
 def rows_backward(v: Variant) -> Any:
+    """With the option "ahead", the next row waits in registers. Without, it waits in L2."""
     positions, locate, channels, unmasked = _addressing(v)
-    together, weight_lanes = _shapes(v)
+    together, weight_lanes = lanes_of(v)
     masked, add, lanes, chunks = v.mask_lanes > 0, v.add, lane_numbers(v.lanes), v.chunk_numbers()
     zero, zeros, no_weight = v.full(0, together), v.full(0, v.lanes), v.full(1, weight_lanes)
-    one, l2 = v.full(1), "l2" in v.options
+    one, ahead = v.full(1), "ahead" in v.options
     per_weight, no_sums = v.full(0, weight_lanes, v.chunks), v.full(0, weight_lanes, 2 * v.chunks)
 
     @device
@@ -238,6 +240,15 @@ def rows_backward(v: Variant) -> Any:
             load_statistic(io.stats, stride, row, exists, zero),
             load(io.stats + 4 * stride, row, exists, zero) if masked else zero + rows.per_element,
         )
+
+    @device
+    def announce(io: Backward, rows: Rows, row: Tile, position: Tile) -> None:
+        start, at, inside = locate(rows, row, position)
+        prefetch(io.dy + start, at, inside)
+        prefetch(io.x + start, at, inside)
+        if add:
+            prefetch(io.dtotal + start, at, inside & present(io.dtotal))
+        prefetch(io.stats, row + _FIELDS * rows.statistics, row < rows.statistics)
 
     @device
     def row_sums(g: Tile, h: Tile) -> Tile:
@@ -259,7 +270,7 @@ def rows_backward(v: Variant) -> Any:
         # dbias over dweight, times `kept`. Each chain of terms ends up in shared memory.
         sums, kept = no_sums, one
         share(rounds.totals, thread(), True, sums)
-        if not l2:
+        if ahead:
             coming = request(io, rows, row, position)
         step = 0
         while step < rounds.steps:
@@ -268,18 +279,12 @@ def rows_backward(v: Variant) -> Any:
             valid = unmasked(io.mask, rows, row, position, inside)
             if add:
                 dtotal = fetch(io.dtotal + start, at, inside & present(io.dtotal), zeros)
-            if l2:
-                packed_dy, packed_x, statistic, per_element = request(io, rows, row, position)
-                s2, at2, in2 = locate(rows, row + stride, position)
-                prefetch(io.dy + s2, at2, in2)
-                prefetch(io.x + s2, at2, in2)
-                if add:
-                    prefetch(io.dtotal + s2, at2, in2 & present(io.dtotal))
-                f = thread() & 3
-                prefetch(io.stats, row + stride + f * rows.statistics, row + stride < rows.statistics)
-            else:
+            if ahead:
                 packed_dy, packed_x, statistic, per_element = coming
                 coming = request(io, rows, row + stride, position)
+            else:
+                packed_dy, packed_x, statistic, per_element = request(io, rows, row, position)
+                announce(io, rows, row + stride, position)
 
             h, dy = normalized_inside(unpack(packed_x), statistic, inside), unpack(packed_dy)
             if masked:

@@ -26,6 +26,7 @@ from normkit._cuda.kernels.formulas import (
     load_statistic,
     normalized,
     normalized_inside,
+    recentered,
     scale_for,
     shifted,
     shrink_for,
@@ -190,6 +191,8 @@ def strided_moments(v: Variant) -> Any:
         if numbers.center != 0:
             first, second = shifted(count, first, second, pivot - common)
         first, second = unstack(team_sum(walk.teams, stack(first, second)))
+        if numbers.center != 0:
+            common, first, second = recentered(total, common, first, second)
         store(io.scratch, place.partial, place.leads, total)
         store(io.scratch + walk.field, place.partial, place.leads, common)
         store(io.scratch + 2 * walk.field, place.partial, place.leads, first)
@@ -262,10 +265,13 @@ def strided_backward(v: Variant) -> Any:
         if with_dx:
             weight = load(io.weight, place.channel, place.live & present(io.weight), no_weight)
             if given:
-                # Without a table to say how to shrink dy, dy * weight may be out of range.
+                # No table says how to shrink dy. But if weight * rstd is out of range, both pull
+                # the same way, and dy * weight lies between dy and the result.
                 pivot, rest, rstd, scale = statistic
-                weight = where(projects, weight, weight * rstd)
-                outer = pivot, rest, where(projects, rstd, 1), scale
+                both = abs(weight * rstd)
+                first = (both >= numbers.tiny) & (both <= numbers.largest) & (not projects)
+                weight = where(first, weight * rstd, weight)
+                outer = pivot, rest, where(first, 1, rstd), scale
         shrink, again = zero + 1, False
         while True:
             sums, peak = stack(zero, zero), zero
@@ -310,9 +316,9 @@ def strided_backward(v: Variant) -> Any:
                 break
             again = True
 
-        first, second = unstack(team_sum(walk.teams, sums))
-        store(io.scratch, place.partial, place.leads, first)
-        store(io.scratch + walk.field, place.partial, place.leads, second)
+        of_dy, of_products = unstack(team_sum(walk.teams, sums))
+        store(io.scratch, place.partial, place.leads, of_dy)
+        store(io.scratch + walk.field, place.partial, place.leads, of_products)
         store(io.scratch + 2 * walk.field, place.partial, place.leads, peak)
 
     return kernel

@@ -1,0 +1,22 @@
+"""What to launch for a problem: which kernels, on what grids. Nothing here touches a device."""
+
+from __future__ import annotations
+
+from normkit._backend import Problem
+from normkit._cuda.kernels.arguments import Backward, Forward
+from normkit._cuda.schedule import rows, strided
+from normkit._cuda.schedule.common import SMALL_CHIP, WIDEST_ACCESS, Chip, Job, Launch, Schedule
+from normkit._cuda.schedule.small import copy, running
+
+__all__ = ["SMALL_CHIP", "WIDEST_ACCESS", "Chip", "Launch", "backward", "copy", "forward", "running"]
+
+
+def forward(problem: Problem, chip: Chip, aligned: bool) -> Schedule:
+    """`aligned` says that every buffer may be accessed 16 bytes at a time."""
+    job = Job(problem, chip, aligned, Forward)
+    return rows.forward(job) or strided.forward(job)
+
+
+def backward(problem: Problem, chip: Chip, aligned: bool) -> Schedule:
+    job = Job(problem, chip, aligned, Backward)
+    return rows.backward(job) or strided.backward(job)

@@ -1,0 +1,89 @@
+"""What the schedulers of both families work with."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from normkit._backend import Problem
+from normkit._cuda.kernels.arguments import CHAIN, MaskSteps, Numbers, Variant
+from normkit._cuda.kernels.teams import WARP, Teams
+
+WIDEST_ACCESS = 16  # bytes
+LINE = 128  # bytes that one request to L2 can move
+
+
+class Chip(NamedTuple):
+    """A GPU's size, and the block sizes that suit it."""
+
+    multiprocessors: int
+    small_block: int = 128  # for teams within a warp
+    walk_block: int = 256
+    big_block: int = 512  # the most threads that can have 128 registers each
+    chain: int = CHAIN
+
+    def teams(self, spacing: int, size: int) -> Teams:
+        span = spacing * size
+        return Teams.of(spacing, size, span if span > WARP else self.small_block)
+
+
+# With this, shapes small enough to emulate reach every kernel and every level of merging.
+SMALL_CHIP = Chip(2, small_block=64, walk_block=64, big_block=64, chain=2)
+
+
+class Launch(NamedTuple):
+    variant: Variant
+    blocks: int
+    threads: int
+    shared: int  # bytes
+    arguments: tuple[Any, ...]  # those after the buffers
+    needs: tuple[str, ...] = ()  # skip the launch unless one of these buffers is present
+
+
+class Schedule(NamedTuple):
+    launches: list[Launch]
+    scratch: int  # elements of the compute dtype
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
+def threads_of(teams: Teams) -> int:
+    return teams.per_block * teams.size
+
+
+class Job:
+    """One direction of a problem on a chip."""
+
+    def __init__(self, problem: Problem, chip: Chip, aligned: bool, buffers: Any) -> None:
+        self.problem, self.layout, self.chip, self.buffers = problem, problem.layout, chip, buffers
+        self.numbers = Numbers.of(problem)
+        self.itemsize = problem.compute.itemsize
+        widest = self.itemsize if self.itemsize == 8 else problem.dtype.itemsize
+        self.most_lanes = WIDEST_ACCESS // widest if aligned else 1
+        batch, outer, group, depth, inner = problem.mask or (0,) * 5
+        self.mask = MaskSteps(batch, outer, depth if self.layout.depth > 1 else group, inner)
+        # These keep more in registers than the tile itself.
+        self.crowded = problem.add or problem.mask is not None
+
+    def lanes(self, contiguous: int) -> int:
+        """The elements in a chunk. Two halves or float32s gain too little to be worth a variant."""
+        lanes = math.gcd(contiguous, self.most_lanes)
+        return lanes if lanes * self.itemsize >= WIDEST_ACCESS else 1
+
+    def mask_lanes(self, lanes: int, varies: Any) -> int:
+        return 0 if self.problem.mask is None else lanes if varies else 1
+
+    def variant(self, build: Callable[..., Any], options: Any, arrays: Any, **constants: Any) -> Variant:
+        """`arrays` names the dtypes that matter. An absent array takes x's, to share a variant."""
+        problem = self.problem
+        for name in arrays:
+            dtype = getattr(problem, name)
+            constants[name] = problem.dtype if dtype is None else dtype
+        return Variant(build, self.buffers, problem.compute, options=frozenset(options), **constants)

@@ -1,0 +1,194 @@
+"""Schedules that read x twice: partial sums, a merge, and an elementwise pass."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from normkit._backend import STATS_FIELDS
+from normkit._cuda.kernels import merge, strided
+from normkit._cuda.kernels.arguments import MaskSteps
+from normkit._cuda.kernels.teams import Divisor, shared_bytes
+from normkit._cuda.schedule import small
+from normkit._cuda.schedule.common import (
+    LINE,
+    Job,
+    Launch,
+    Schedule,
+    ceil_div,
+    power_of_two,
+    threads_of,
+)
+
+_SPACINGS = 32, 16, 8  # chunks side by side: at least a line
+_WALK_BLOCK = 256  # `Chip.walk_block` on real hardware
+
+
+class _View(NamedTuple):
+    """x as (batch, outer, channels, inner), with `depth` channels to a statistic."""
+
+    batch: int
+    outer: int
+    channels: int
+    inner: int
+    depth: int
+    mask: MaskSteps
+    runs: bool
+    foldable: bool = False
+
+
+def _views(job: Job) -> tuple[_View, _View | None]:
+    """x by statistic, and again by weight if the weight changes along the walk."""
+    batch, outer, groups, depth, inner, weight_on_outer = job.layout
+    mask = job.mask
+    if weight_on_outer:
+        return (
+            _View(batch, outer, groups, 1, 1, mask, runs=False),
+            _View(1, batch, outer, groups, 1, MaskSteps(0, *mask[:3]), runs=True),
+        )
+    if outer == groups == inner == 1 and job.problem.given is None:
+        return (
+            _View(batch, 1, 1, depth, 1, MaskSteps(mask.batch, 0, 0, mask.channel), runs=True),
+            _View(1, batch, depth, 1, 1, MaskSteps(0, mask.batch, mask.channel, 0), runs=False),
+        )
+    # Short or ragged runs are better read as columns, if there are rows enough to walk down.
+    short = inner * job.problem.dtype.itemsize < LINE
+    ragged = job.lanes(inner) < job.lanes(groups * depth * inner)
+    runs = inner > 1 and not ((short and outer >= 8) or (ragged and outer >= 64))
+    return _View(batch, outer, groups * depth, inner, depth, mask, runs, foldable=True), None
+
+
+def _folds(job: Job, view: _View) -> int:
+    """How many narrow rows to lay side by side, so that they make whole lines."""
+    folds, line = 1, _SPACINGS[-1] * job.most_lanes
+    while view.foldable and view.outer % (2 * folds) == 0:
+        width = folds * view.channels * view.inner
+        if width % line == 0 or (width >= 8 * line and width % job.most_lanes == 0):
+            break
+        folds *= 2
+    return folds
+
+
+def _tiling(job: Job, build: Any, options: list[str], lanes: int) -> tuple[int, int]:
+    """The chunks in a tile, and the blocks on a multiprocessor that their registers allow."""
+    wide = lanes * job.itemsize > 16
+    if build is strided.strided_backward:
+        both = "sums" in options and "dx" in options
+        return 8 if lanes == 1 and not both else 2 if wide and (both or job.crowded) else 4, 2
+    roomy = job.crowded or job.itemsize == 8 or lanes == 1 or (wide and "runs" not in options)
+    return 8 if lanes == 1 else 4, 2 if roomy else 4
+
+
+def _pass(job: Job, build: Any, view: _View, options: list[str], *arrays: str) -> Launch:
+    chip, row = job.chip, view.channels * view.inner
+    if view.runs:
+        options, folds, lanes, spacing = [*options, "runs"], 1, job.lanes(view.inner), 1
+        width = slots = view.channels
+        length, mask_varies = view.outer * view.inner, view.mask.inner
+        count = length // lanes
+    else:
+        folds = _folds(job, view)
+        width = folds * row
+        lanes = job.lanes(width)
+        spacing = min(_SPACINGS, key=lambda n: ceil_div(width // lanes, n) * n)
+        spacing = min(spacing, power_of_two(width // lanes))
+        slots = ceil_div(width // lanes, spacing) * spacing
+        length = count = view.outer // folds
+        mask_varies = view.mask.channel or view.mask.inner or (folds > 1 and view.mask.outer)
+    chunks, resident = _tiling(job, build, options, lanes)
+
+    # A team grows to fill the chip and to keep chains short, but no further than it has tiles.
+    walks, capacity = view.batch * slots, chip.multiprocessors * resident * chip.walk_block
+    wanted = max(ceil_div(capacity, walks), ceil_div(count, chunks * chip.chain))
+    size = min(power_of_two(min(wanted, ceil_div(count, chunks))), chip.walk_block // spacing)
+    teams, tiles = chip.teams(spacing, size), ceil_div(count, chunks * size)
+    # Then walks are split until the last wave of blocks is full.
+    waves = ceil_div(walks * size * ceil_div(tiles, chip.chain), capacity)
+    steps = ceil_div(tiles, waves * capacity // (walks * size))
+    splits = ceil_div(tiles, steps)
+
+    walk = strided.Walk(
+        teams=teams,
+        blocks=ceil_div(walks * splits, teams.per_block),
+        batch=view.batch,
+        splits=Divisor.of(splits),
+        slots=Divisor.of(slots),
+        width=width,
+        length=length,
+        steps=steps,
+        batch_step=view.outer * row,
+        outer_step=folds * row,
+        inner=Divisor.of(view.inner),
+        channels=Divisor.of(view.channels),
+        depth=Divisor.of(view.depth),
+        groups=view.channels // view.depth,
+        folds=folds,
+        mask=view.mask,
+        statistics=job.layout.statistics,
+        partials=ceil_div(STATS_FIELDS * job.layout.statistics, 8) * 8,
+        field=view.batch * splits * width,
+    )
+    variant = job.variant(
+        build,
+        options,
+        ("dtype", *arrays),
+        chunks=chunks,
+        lanes=lanes,
+        mask_lanes=job.mask_lanes(lanes, mask_varies),
+        add=job.problem.add and (build is not strided.strided_backward or "dx" in options),
+        bounds=(_WALK_BLOCK, resident),
+    )
+    shared = shared_bytes(teams, 2 if view.runs else 2 * lanes, job.itemsize)
+    return Launch(variant, walk.blocks, threads_of(teams), shared, (walk, job.numbers))
+
+
+def _partials(job: Job, launch: Launch, by_weight: bool = False) -> merge.Merge:
+    """A pass's partial sums, to be merged for each statistic or each weight."""
+    walk = launch.arguments[0]
+    splits, channels = walk.splits.value * walk.folds, walk.channels.value
+    cells = walk.width // (walk.folds * channels)
+    shape = walk.batch, splits, walk.groups, walk.depth.value
+    if by_weight:
+        shape = 1, walk.batch * splits, channels, 1
+    return small.merge_sizes(job.chip, *shape, cells, walk.partials)
+
+
+def forward(job: Job) -> Schedule:
+    view, by_weight = _views(job)
+    moving = ["moving_weight"] * (by_weight is not None)
+    last = _pass(job, strided.strided_apply, view, moving, "weight", "bias")._replace(needs=("y",))
+    if job.problem.given is not None:
+        table = small.table(job, merge.given_statistics, "given")
+        return Schedule([table, last], last.arguments[0].partials)
+    first = _pass(job, strided.strided_moments, view, [])
+    sizes = _partials(job, first)
+    return Schedule([first, small.merge_moments(job, sizes), last], sizes.partials + 5 * sizes.field)
+
+
+def backward(job: Job) -> Schedule:
+    view, by_weight = _views(job)
+
+    def walk(view: _View, *options: str) -> Launch:
+        arrays = () if options == ("sums",) else ("weight",)
+        return _pass(job, strided.strided_backward, view, [*options], *arrays)
+
+    def parameters(launch: Launch) -> Launch:
+        return small.merge_gradients(job, _partials(job, launch, by_weight=True), "parameters")
+
+    if job.problem.given is not None:
+        both = walk(view, "sums", "dx")
+        launches = [small.table(job, merge.given_means, "weight", "means"), both, parameters(both)]
+    elif by_weight is not None:
+        sums = walk(view, "sums", "moving_weight")
+        both = walk(by_weight, "sums", "dx", "moving_statistic")
+        means = small.merge_gradients(job, _partials(job, sums), "means")
+        launches = [sums, means, both, parameters(both)]
+    else:
+        sums = walk(view, "sums")
+        sizes = _partials(job, sums)
+        if sizes == _partials(job, sums, by_weight=True):
+            merges = [small.merge_gradients(job, sizes, "weighted", "means", "parameters")]
+        else:
+            merges = [small.merge_gradients(job, sizes, "weighted", "means"), parameters(sums)]
+        launches = [sums, *merges, walk(view, "dx")]
+    walks = [launch.arguments[0] for launch in launches if "sums" in launch.variant.options]
+    return Schedule(launches, max(each.partials + 3 * each.field for each in walks))
