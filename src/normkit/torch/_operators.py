@@ -17,6 +17,7 @@ from normkit._layout import dense, fits, memory_order
 from normkit._operation import Saved, prepare
 from normkit._plan import MASK, Norm, Plan
 from normkit.torch import _context, _formulas
+from normkit.torch._dropout import seed_tensor
 from normkit.torch._tensors import ARRAYS, TORCH_DTYPES, plan_of
 
 _ARGUMENTS = (
@@ -40,7 +41,7 @@ _OVER_CHANNELS = ("batch_norm", "group_norm", "instance_norm")
 
 def forward(name: str, plan: Plan, inputs: tuple[Any, ...], seed: Any) -> tuple[Any, ...]:
     """y, the total, stats and the fields of the moments, or None for each that the call lacks."""
-    seed = _formulas.seed_tensor(seed, "cpu") if plan.problem.dropout else None
+    seed = seed_tensor(seed, "cpu") if plan.problem.dropout else None
     y, total, stats, fields = _NORM(*inputs[:7], seed, *_options(name, plan))
     return y, total if plan.problem.add else None, stats, fields if plan.moments else None
 
@@ -59,7 +60,7 @@ def backward(
         or not (_context.in_memory(dy) and _context.in_memory(dtotal))
     ):
         return _formulas.backward(plan, tape, dy, dtotal)
-    seed = _formulas.seed_tensor(seed, "cpu") if plan.problem.dropout else None
+    seed = seed_tensor(seed, "cpu") if plan.problem.dropout else None
     tensors = x, weight, bias, mask, x if plan.problem.add else None, mean, var, seed
     gradients = _NORM_BACKWARD(dy, dtotal, stats, plan.order, *tensors, *_options(name, plan))
     forms = plan.y, plan.forms[1], plan.forms[2], plan.residual_gradient
@@ -91,7 +92,7 @@ def _present(x: Tensor, *results: Any) -> tuple[Tensor, ...]:
 
 
 def _new_stats(name: str, plan: Plan, x: Tensor) -> Tensor:
-    reduced, features, groups = plan.roles
+    reduced, _, groups = plan.roles
     sizes = [n for axis, n in enumerate(x.shape) if axis not in reduced]
     if name == "group_norm":
         sizes[1] = groups

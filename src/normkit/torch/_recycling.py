@@ -20,6 +20,8 @@ from normkit._cpu.buffers import _pool
 
 _SMALLEST = 512 * 1024  # below this, recycling takes longer than it saves
 _CPU = torch.device("cpu")
+# What Inductor's code allocates with. It takes half as long as `torch.empty_strided`.
+_empty_strided_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 
 
 def allocator(
@@ -27,9 +29,11 @@ def allocator(
 ) -> Callable[[], Tensor]:
     """A function that returns new dense tensors of this form."""
     size = math.prod(shape) * dtype.itemsize
-    if device == _CPU and size >= _SMALLEST:
-        return partial(_recycled, size, shape, strides, dtype)
-    return partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
+    if device != _CPU:
+        return partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
+    if size < _SMALLEST:
+        return partial(_empty_strided_cpu, shape, strides, dtype)
+    return partial(_recycled, size, shape, strides, dtype)
 
 
 def _holders(block: tuple[Any, Any]) -> tuple[int, int]:
@@ -55,9 +59,9 @@ def _recycled(
     shelf = size | 1  # NumPy's blocks have even sizes, so the two kinds never mix
     block: Any = _pool.take(shelf)
     if _reusable(block, size):
-        tensor = torch.empty(0, dtype=dtype, device=_CPU).set_(block[1], 0, shape, strides)
+        tensor = _empty_strided_cpu((0,), (1,), dtype).set_(block[1], 0, shape, strides)
     else:
-        tensor = torch.empty_strided(shape, strides, dtype=dtype, device=_CPU)
+        tensor = _empty_strided_cpu(shape, strides, dtype)
         block = 0, tensor.untyped_storage()
 
     def give_back(lease: Any, leases: Any = _leases, give: Any = _pool.give) -> None:

@@ -13,6 +13,7 @@ from normkit._operation import Gradients, Saved, prepare
 from normkit._plan import Norm
 from normkit.torch import _eager, _traced
 from normkit.torch._context import direct, needs_graph
+from normkit.torch._dropout import draw_seed
 from normkit.torch._operators import differentiates
 from normkit.torch._running import unpack
 from normkit.torch._tensors import ARRAYS
@@ -37,7 +38,7 @@ def route(
     if norm[4] and seed is None:
         if x.is_cuda and torch.cuda.is_current_stream_capturing():
             return _watched(norm, inputs, out, seed, keep)
-        seed = int(_traced.draw_seed("cpu"))
+        seed = int(draw_seed("cpu"))
 
     if graph:
         result, saved = _eager.differentiable(operation, accepted, seed)
@@ -56,7 +57,7 @@ def route(
 def _watched(norm: Norm, inputs: tuple[Any, ...], out: Any, seed: Any, keep: bool) -> Any:
     if keep and out is not None and any(out is value for value in inputs):
         raise ValueError("out overlaps an input, which backward needs: expected separate memory")
-    y, total, stats, fields, drawn = _tracer().forward(norm, inputs, out, seed)
+    y, total, stats, fields, drawn = _tracer().forward(norm, inputs, out, seed, keep)
     if norm[0] == "moments":
         return unpack(fields)
     y = y if out is None else out

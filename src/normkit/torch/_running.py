@@ -4,14 +4,20 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from normkit import _cuda
+from normkit._backend import MOMENT_FIELDS
 from normkit._moments import Moments
 from normkit._running import advance, cpu_kernel, over_examples
 from normkit.torch._context import direct
-from normkit.torch._tensors import NUMPY_DTYPES, check_tensor
+from normkit.torch._tensors import ARRAYS, NUMPY_DTYPES, check_tensor
+
+_WIDE, _HALVES = (torch.float32, torch.float64), (torch.float16, torch.bfloat16)
+_NO_COUNTER = np.zeros((), np.int64)  # written to, and never read
 
 
 class Running(NamedTuple):
@@ -35,32 +41,35 @@ def running_of(mean: Any, var: Any, batches: Any, momentum: Any) -> Running | No
 def track(running: Running, fields: Tensor) -> None:
     """Take in the fields of batch or instance norm's moments."""
     mean, var, batches, momentum = running
+    buffers = fields, mean, var, batches
     if is_dynamo_compiling():
         import normkit.torch._in_graph as in_graph
 
-        in_graph.update(fields, mean, var, batches, momentum)
-    elif direct((fields, mean, var, batches)) and _kernel_takes(fields, mean, var, batches):
-        batches = torch.zeros_like(_NO_COUNTER) if batches is None else batches
-        addresses = fields.data_ptr(), mean.data_ptr(), var.data_ptr(), batches.data_ptr()
-        cpu_kernel(NUMPY_DTYPES[mean.dtype])(*addresses, len(mean), momentum, True)
+        in_graph.update(*buffers, momentum)
+    elif not direct(buffers) or not _kernel_takes(*buffers):
+        update(*buffers, momentum)
+    elif fields.is_cpu:
+        *addresses, counter = ARRAYS[fields.device].addresses(buffers)
+        kernel = cpu_kernel(NUMPY_DTYPES[mean.dtype])
+        kernel(*addresses, counter or _NO_COUNTER, mean.numel(), momentum, True)
     else:
-        update(fields, mean, var, batches, momentum)
-
-
-_NO_COUNTER = torch.zeros((), dtype=torch.int64, device="cpu")
+        arrays = ARRAYS[fields.device]
+        kernel = _cuda.running_kernel(NUMPY_DTYPES[mean.dtype], arrays.device.index)
+        kernel(arrays.addresses(buffers), mean.numel(), momentum, True, arrays.stream())
 
 
 def _kernel_takes(fields: Tensor, mean: Tensor, var: Tensor, batches: Tensor | None) -> bool:
+    device, dtype = fields.device, mean.dtype
     return (
-        fields.is_cpu
-        and mean.is_cpu
-        and var.is_cpu
-        and mean.dtype == var.dtype
-        and mean.dtype in (torch.float32, torch.float64)
-        and mean.shape == var.shape == fields.shape[1:]
+        ARRAYS[device] is not None
+        and (dtype in _WIDE or (dtype in _HALVES and fields.is_cuda))
+        and var.dtype is dtype
+        and mean.device == var.device == device
         and mean.stride() == var.stride() == (1,)
+        and fields.shape == (MOMENT_FIELDS, mean.numel()) == (MOMENT_FIELDS, var.numel())
+        and fields.numel() > 0
         and fields.is_contiguous()
-        and (batches is None or (batches.is_cpu and batches.dtype == torch.int64))
+        and (batches is None or (batches.device == device and batches.dtype is torch.int64))
     )
 
 

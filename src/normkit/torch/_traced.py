@@ -13,12 +13,13 @@ from torch import Tensor
 
 from normkit import _checks
 from normkit._plan import MASK, Norm, Plan
-from normkit.torch import _context, _formulas, _operators
+from normkit.torch import _context, _formulas, _operators, _transforms
+from normkit.torch._dropout import draw_seed, dropped
 from normkit.torch._tensors import check_tensor, form_of, has_kernels, plan_of
 
 
-def forward(norm: Norm, inputs: tuple[Any, ...], out: Any, seed: Any) -> tuple[Any, ...]:
-    """y, the total, stats, the fields of the moments and the seed, each None if there is none."""
+def forward(norm: Norm, inputs: tuple[Any, ...], out: Any, seed: Any, keep: bool) -> Any:
+    """y, the total, stats, the fields of the moments and a drawn seed, or None for each."""
     name, plan, x = norm[0], _plan(norm, inputs), inputs[0]
     if out is not None:
         check_tensor("out", out, x.device)
@@ -26,24 +27,24 @@ def forward(norm: Norm, inputs: tuple[Any, ...], out: Any, seed: Any) -> tuple[A
         refuse_graph(out, inputs)
     if not isinstance(seed, Tensor | torch.SymInt | None):
         seed = _checks.seed(seed)
-    by_operator = (
-        has_kernels(x.device)
-        and _context.TRACEABLE.issuperset(map(type, inputs))
-        and not _context.transformed()
-        and _operators.differentiates(name, inputs)
-    )
-    drawn = None
+    y = total = stats = fields = drawn = None
     if plan.problem.dropout and seed is None:
         seed = drawn = draw_seed(x.device)
-        # A CUDA graph would replay the seed that a kernel was launched with.
-        by_operator &= x.is_cpu
-    if by_operator:
-        y, total, stats, fields = _operators.forward(name, plan, inputs, seed)
+
+    kernels = has_kernels(x.device) and _context.TRACEABLE.issuperset(map(type, inputs))
+    if kernels and not _context.transformed() and _operators.differentiates(name, inputs):
+        if drawn is None or x.is_cpu:
+            y, total, stats, fields = _operators.forward(name, plan, inputs, seed)
+        else:  # A CUDA graph would replay the seed that a kernel was launched with.
+            inputs = dropped(plan, x, seed), *inputs[1:]
+            y, total, *_ = _operators.forward(name, _plan((*norm[:4], 0), inputs), inputs, None)
     elif name == "moments":
-        y, total, stats, fields = None, None, None, _formulas.moments(plan, x, inputs[MASK])
+        fields = _formulas.moments(plan, x, inputs[MASK])
     else:
-        (y, total, fields), stats = _formulas.forward(plan, inputs, seed), None
-        fields = None if fields is None else fields.detach()
+        kernel = _transforms.standardized if kernels and _transforms.take() else None
+        y, total = _formulas.forward(plan, inputs, seed, kernel)
+        if keep and plan.moments:
+            fields = _formulas.moments(plan, x.detach(), inputs[MASK])
     if out is not None:
         out.copy_(y)
     return y, total, stats, fields, drawn
@@ -67,10 +68,6 @@ def moments(norm: Norm, inputs: tuple[Any, ...], total: Any) -> Tensor:
     """The fields of the moments behind a norm's statistics."""
     x = inputs[0] if total is None else total
     return _formulas.moments(_plan(norm, inputs), x.detach(), inputs[MASK])
-
-
-def draw_seed(device: Any) -> Tensor:
-    return torch.randint(2**63 - 1, (), device=device)
 
 
 def refuse_graph(out: Any, inputs: tuple[Any, ...]) -> None:
