@@ -32,7 +32,7 @@ def settings_and_pools():
     assert multiprocessing.get_start_method(allow_none=True) is None
     assert numba.threading_layer() == os.environ["NUMBA_THREADING_LAYER"]
     assert numba.get_num_threads() == numba.config.NUMBA_NUM_THREADS
-    assert not {"torch", "jax", "normkit._cuda"} & set(sys.modules)
+    assert not {"torch", "jax", "normkit._cuda.launch"} & set(sys.modules)
     with multiprocessing.get_context("fork").Pool(2) as pool:
         assert set(pool.map(normalize, range(4))) == {expected}
 

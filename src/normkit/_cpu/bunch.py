@@ -13,10 +13,23 @@ from typing import Any, NamedTuple
 
 from normkit._cpu.formulas import Run, Statistic
 from normkit._cpu.job import Job
-from normkit._cpu.machine import VECTOR_REGISTERS
+from normkit._cpu.machine import LANES, VECTOR_REGISTERS
 from normkit._cpu.memory import Table
 from normkit._cpu.sums import Term, sum_runs
-from normkit._cpu.vector import F64, Cell, Lanes, Value, either, repeat, vectors, when
+from normkit._cpu.vector import (
+    F64,
+    Cell,
+    Lanes,
+    Value,
+    constant,
+    either,
+    first_lanes,
+    loop,
+    repeat,
+    short_vectors,
+    vectors,
+    when,
+)
 
 
 class Bunch(NamedTuple):
@@ -61,14 +74,29 @@ class Bunch(NamedTuple):
         An operand is a list of one value for each run, or varies along the runs: a pointer, or a
         table of statistics.
         """
-        aligned = reduce(operator.and_, (run.aligned for run in self.runs))
-        for at in vectors(self.length, aligned & (self.job.past_cache != 0)):
+        for at in self._to_write():
             columns = [self._values(operand, at) for operand in operands]
             # All loads come first: one after a store with the same low address bits would wait.
             results = [formula(run, at, *v) for run, *v in zip(self.runs, *columns, strict=True)]
             for run, result in zip(self.runs, results, strict=True):
                 run.prefetch(at, self.job.write_ahead)
                 run.write(at, result)
+
+    def _to_write(self) -> Iterator[Lanes]:
+        """Stores that pass the cache must be aligned, so the runs' first lanes go before them."""
+        head, *others = (run.misalignment for run in self.runs)
+        worthwhile = (head == 0) | ((head > 0) & (self.length >= 8 * LANES))
+        conditions = [self.job.past_cache != 0, worthwhile, *(other == head for other in others)]
+        done = Cell(0)
+        for past_cache in either(reduce(operator.and_, conditions)):
+            if past_cache:
+                yield from short_vectors(head)
+            start = head if past_cache else constant(0)
+            done.value = stop = start + ((self.length - start) & -LANES)
+            for first in loop(start, stop, LANES):
+                yield Lanes(first, past_cache=past_cache)
+        with when(done.value < self.length):
+            yield first_lanes(done.value, self.length - done.value)
 
     def clear(self) -> None:
         for run in self.runs:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from normkit import _dropout
 from normkit._cpu.job import Job
-from normkit._cpu.machine import LANES
+from normkit._cpu.machine import LANES, LINE
 from normkit._cpu.memory import Table
 from normkit._cpu.sums import Term
 from normkit._cpu.vector import (
@@ -54,6 +54,10 @@ class Statistic(NamedTuple):
 SCALE, PIVOT, RSTD, OFFSET, COUNT, MEAN_G, MEAN_GH, WEIGHT, BIAS = range(9)
 
 
+def _alignment(itemsize: int) -> int:
+    return max(LANES * itemsize, LINE)
+
+
 class Run:
     """Consecutive elements of x, and the same elements of every array that has x's shape."""
 
@@ -99,7 +103,8 @@ class Run:
 
     def input_gradient(self, at: Lanes, statistic: Statistic, weight: Value) -> Value:
         centred = (self.job.dy + self.start)[at] * weight - statistic.mean_g
-        slope = fma(statistic.normalized(self.x[at]), -statistic.mean_gh, centred)
+        x = (self.job.x_for_slope + self.start)[at]
+        slope = fma(statistic.normalized(x), -statistic.mean_gh, centred)
         if self.job.variant.takes_statistics:
             # Constant statistics make the gradient independent of x, even of a NaN in it.
             slope = where(statistic.mean_gh == 0, centred, slope)
@@ -110,8 +115,10 @@ class Run:
         self.result[at] = self.masked(at, value)
 
     @property
-    def aligned(self) -> Value:
-        return self.result.address % (LANES * self.result.dtype.itemsize) == 0
+    def misalignment(self) -> Value:
+        """The elements before the result's next cache line, or -1 if stores cannot be aligned."""
+        size = self.result.dtype.itemsize
+        return -self.result.address % _alignment(size) // size
 
     def clear(self, length: Value) -> None:
         """Write the zeros of a hidden run."""
@@ -142,7 +149,7 @@ class AddedRun(Run):
     ) -> None:
         super().__init__(job, start, mask_start)
         self.column = column
-        self.key = _dropout.scramble(_dropout.scramble(job.seed) + row)
+        self.key = _dropout.scramble(job.seed_key + row)
 
     def write_total(self, at: Lanes) -> None:
         job = self.job
@@ -161,12 +168,12 @@ class AddedRun(Run):
         super().write(at, value)
 
     @property
-    def aligned(self) -> Value:
+    def misalignment(self) -> Value:
         job = self.job
         if job.variant.forward:
-            return super().aligned
-        apart = (job.dresidual.address - job.dx.address) % (LANES * job.dx.dtype.itemsize)
-        return super().aligned & ((apart == 0) | ~job.dresidual.present)
+            return super().misalignment
+        apart = (job.dresidual.address - job.dx.address) % _alignment(job.dx.dtype.itemsize)
+        return where((apart == 0) | ~job.dresidual.present, super().misalignment, -1)
 
     def _dropped(self, at: Lanes, value: Value) -> Value:
         job, result = self.job, Cell(value)

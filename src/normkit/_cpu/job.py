@@ -21,11 +21,12 @@ from numba.extending import (
     unbox,
 )
 
+from normkit import _dropout
 from normkit._backend import FLOAT64
 from normkit._cpu.memory import BYTE, Pointer, stored_kind
 from normkit._cpu.objects import PythonObject, word
 from normkit._cpu.schedule import Settings, Variant
-from normkit._cpu.vector import F64, I64, Value, builder, emitting, loop, when
+from normkit._cpu.vector import F64, I64, Value, builder, emitting, loop, when, where
 
 SETTINGS = {field.name: field.type == "float" for field in fields(Settings)}
 # `team` is the address of the function that runs tasks on `threads` threads, out of a pool of
@@ -77,7 +78,7 @@ class Job:
 
     def __getattr__(self, name: str) -> Any:
         with builder().goto_block(self._prologue):
-            value = self._typed(name, Value(builder().load(self._place(name))))
+            value = self._read(name)
         setattr(self, name, value)
         return value
 
@@ -89,7 +90,18 @@ class Job:
     def _place(self, name: str) -> ir.Value:
         return builder().gep(self._words, [I64(self._names.index(name))])
 
-    def _typed(self, name: str, raw: Value) -> Value | Pointer:
+    def _word(self, name: str) -> Value:
+        return Value(builder().load(self._place(name)))
+
+    def _read(self, name: str) -> Value | Pointer:
+        if name == "seed_key":
+            return _dropout.scramble(self._read("seed"))
+        if name == "x_for_slope":
+            # With constant statistics dx ignores x, and reading dy twice is cheaper than reading x.
+            ignored = (self._word("given_code") >= 0) & (self._word("means") == 0)
+            address = where(ignored, self._word("dy"), self._word("x"))
+            return Pointer.at(address, self.variant.dtype, self.real)
+        raw = self._word(name)
         if name in _LIKE_X:
             return Pointer.at(raw, self.variant.dtype, self.real)
         dtypes = {"mask": BYTE, "stats": self.variant.compute}

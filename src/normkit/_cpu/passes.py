@@ -15,7 +15,7 @@ from normkit._cpu.planes import Planes
 from normkit._cpu.rescue import HUGE, TINY
 from normkit._cpu.rows import Rows
 from normkit._cpu.settle import ATTEMPTS, SAMPLE
-from normkit._cpu.team import fence_stores, share
+from normkit._cpu.team import fence_stores, revisit, share
 from normkit._cpu.unit import Unit
 from normkit._cpu.vector import Value
 
@@ -59,7 +59,7 @@ def _forward_unit(job: Any, unit: int, worker: int) -> None:
                 break
     _publish(job, unit, worker)
     if job.y:
-        share(job.team, threads, job.parts, _normalize, (job, unit, worker))
+        revisit(job.team, threads, job.parts, _normalize, (job, unit, worker))
 
 
 @njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)
@@ -74,7 +74,7 @@ def _backward_units(job: Any, task: int, worker: int) -> None:
         share(job.team, threads, job.parts, _sum_gradients, (job, unit, worker))
         _average_gradients(job, unit, worker)
         if job.dx:
-            share(job.team, threads, job.parts, _differentiate, (job, unit, worker))
+            revisit(job.team, threads, job.parts, _differentiate, (job, unit, worker))
         unit += job.owners
 
 

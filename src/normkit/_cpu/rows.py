@@ -12,7 +12,18 @@ from normkit._cpu.formulas import AddedRun, Run, Statistic
 from normkit._cpu.memory import Pointer
 from normkit._cpu.sums import CHAIN, Term, sum_runs
 from normkit._cpu.unit import Unit
-from normkit._cpu.vector import Lanes, Value, constant, either, fma, loop, minimum, vectors, when
+from normkit._cpu.vector import (
+    Lanes,
+    Value,
+    constant,
+    either,
+    fma,
+    loop,
+    minimum,
+    vectors,
+    when,
+    where,
+)
 
 
 class Rows(Unit):
@@ -30,7 +41,7 @@ class Rows(Unit):
         return self.group * job.depth + column, minimum(job.depth - column, job.part_length)
 
     def _bunches(
-        self, part: Value, bunched: Value, hidden: Callable[[Bunch], None], rows: Any = None
+        self, part: Value, bunched: Value | None, hidden: Callable[[Bunch], None], rows: Any = None
     ) -> Iterator[Bunch]:
         channel, length = self._columns(part)
         job = self.job
@@ -48,14 +59,21 @@ class Rows(Unit):
             self.partial(field, part).set(bunch.places, value)
 
     def measure(self, part: Value, attempt: Value) -> None:
+        if self.job.variant.add:
+            with when(attempt == 0):
+                self._write_totals(part)
         for bunch in self._bunches(part, self.job.sum_bunched, partial(self._store_sums, part)):
-            if self.job.variant.add:
-                with when(attempt == 0):
-                    for run in bunch.runs:
-                        assert isinstance(run, AddedRun)
-                        for at in vectors(bunch.length):
-                            run.write_total(at)
             self._store_sums(part, bunch, bunch.sum_deviations())
+
+    def _write_totals(self, part: Value) -> None:
+        job = self.job
+        # Where rows differ in nothing, the whole tile is one run, and only its end has a tail.
+        as_one = (job.parts == 1) & (job.drops == 0) & ~job.mask.present
+        for bunch in self._bunches(part, None, lambda _: None, (0, where(as_one, 1, self.count))):
+            (run,) = bunch.runs
+            assert isinstance(run, AddedRun)
+            for at in vectors(bunch.length * where(as_one, self.count, 1)):
+                run.write_total(at)
 
     def normalize(self, part: Value) -> None:
         channel, _ = self._columns(part)
@@ -78,7 +96,7 @@ class Rows(Unit):
                 continue
             with when(before == 0):
                 for at in vectors(length):
-                    recent[0][at] = recent[1][at] = 0
+                    recent[0][at.whole] = recent[1][at.whole] = 0
             for start in loop(0, self.count, CHAIN):
                 stop = minimum(start + CHAIN, self.count)
                 self._sum_rows(part, start, stop, recent)
@@ -86,7 +104,7 @@ class Rows(Unit):
                     for at in vectors(length):
                         for slot, chain in zip(slots, recent, strict=True):
                             slot.add(at, chain[at], before + stop <= CHAIN)
-                            chain[at] = 0
+                            chain[at.whole] = 0
 
     def _sum_rows(self, part: Value, start: Value, stop: Value, recent: list[Pointer]) -> None:
         channel, length = self._columns(part)
@@ -94,7 +112,7 @@ class Rows(Unit):
 
         def terms(bunch: Bunch, at: Lanes) -> list[Term]:
             found: list[Term] = []
-            weights, chains = weight[at], [chain[at] for chain in recent]
+            weights, chains = weight[at], [chain[at.whole] for chain in recent]
             for run, statistic in bunch.pairs:
                 dy, h = run.gradient_factors(at, statistic)
                 g = run.masked(at, dy * weights)
@@ -102,7 +120,7 @@ class Rows(Unit):
                     chains = [chains[0] + dy, fma(dy, h, chains[1])]
                 found += [g, (g, h)]
             for chain, value in zip(recent, chains, strict=True):
-                chain[at] = value
+                chain[at.whole] = value
             return found
 
         hidden = partial(self._store_sums, part)

@@ -157,6 +157,10 @@ def schedule(problem: Problem, forward: bool) -> tuple[Variant, Settings]:
     s.past_cache = arrays * size > LAST_LEVEL / 2  # other cores want some of it
     if family == "rows":
         s.write_bunched = forward or s.depth < _SHORT or s.past_cache
+    # Runs can pass the cache together only if they are aligned alike.
+    pitch = s.fold * s.groups * s.depth * s.inner
+    if s.past_cache and pitch * problem.dtype.itemsize % LINE and pitch >= 8 * LANES:
+        s.write_bunched = False
     s.sum_ahead *= s.past_cache
     s.owners = 1 if family == "across" else s.tiles
     sums_parameters = not forward and max(s.weight_code, s.bias_code) >= 0

@@ -10,7 +10,7 @@ import numpy as np
 from normkit._cpu.formulas import COUNT, OFFSET, PIVOT, RSTD, SCALE
 from normkit._cpu.job import Job
 from normkit._cpu.memory import Table
-from normkit._cpu.vector import F32, F64, Lanes, Value, any_lane, constant, sqrt, when, where
+from normkit._cpu.vector import F32, F64, Lanes, Value, any_lane, constant, either, sqrt, where
 
 SAMPLE = -1  # the attempt that looks at a few elements to find the first pivot
 ATTEMPTS = 16  # a constant near the largest float takes the most, about half of these
@@ -41,10 +41,6 @@ def settle(job: Job, table: Table, sums: Table, at: Lanes, attempt: Value) -> Va
     var = where(var < 0, 0, var)
     spread = var + job.eps * scale * scale
     finite = square < math.inf
-    rstd = where(finite, _reciprocal_root(spread), math.nan)
-    for row, value in ((RSTD, rstd), (OFFSET, -rest * rstd), (COUNT, count)):
-        table.row(row)[at.whole] = value
-    sums.row(0)[at.whole], sums.row(1)[at.whole] = rest, where(finite, var, math.nan)
 
     shrink = ~finite & (scale > step**-2)
     # Far from the mean, the variance is a difference of large numbers. Where the squares have
@@ -58,10 +54,16 @@ def settle(job: Job, table: Table, sums: Table, at: Lanes, attempt: Value) -> Va
     grow = finite & ~move & (too_small | shrunk_in_vain) & (attempt != SAMPLE)
 
     again = any_lane((shrink | move | grow) & at.active) & (attempt < ATTEMPTS - 1)
-    with when(again):
-        factor = where(shrink, 1 / step, where(grow, step, constant(1, F64)))
-        table.row(SCALE)[at] = scale * factor
-        table.row(PIVOT)[at] = where(move, better, pivot) * factor
+    for retry in either(again):
+        if retry:
+            factor = where(shrink, 1 / step, where(grow, step, constant(1, F64)))
+            table.row(SCALE)[at.whole] = scale * factor
+            table.row(PIVOT)[at.whole] = where(move, better, pivot) * factor
+        else:
+            rstd = where(finite, _reciprocal_root(spread), math.nan)
+            for row, value in ((RSTD, rstd), (OFFSET, -rest * rstd), (COUNT, count)):
+                table.row(row)[at.whole] = value
+            sums.row(0)[at.whole], sums.row(1)[at.whole] = rest, where(finite, var, math.nan)
     return again
 
 

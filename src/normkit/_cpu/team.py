@@ -77,13 +77,23 @@ def fence_stores(typing_context: Any) -> Any:
 
 
 @intrinsic
-def share(
-    typing_context: Any, team: Any, threads: Any, items: Any, function: Any, arguments: Any
-) -> Any:
+def share(context: Any, team: Any, threads: Any, items: Any, function: Any, arguments: Any) -> Any:
     """Call `function(*arguments, item, thread)` for each item, on up to `threads` threads.
 
     The job is the first of the arguments, where a team can find it.
     """
+    return _share(False, context, function, arguments)
+
+
+@intrinsic
+def revisit(
+    context: Any, team: Any, threads: Any, items: Any, function: Any, arguments: Any
+) -> Any:
+    """`share` for a second pass. Each thread goes backwards, from what is still in its cache."""
+    return _share(True, context, function, arguments)
+
+
+def _share(backwards: bool, typing_context: Any, function: Any, arguments: Any) -> Any:
     called = typing_context.resolve_function_type(function, (*arguments, *[types.int64] * 2), {})
 
     def generate(context: Any, emit: ir.IRBuilder, signature: Any, values: Any) -> None:
@@ -97,7 +107,8 @@ def share(
         address, first, last, thread = task.args
         with emitting(inner):
             given = cgutils.unpack_tuple(inner, inner.load(inner.inttoptr(address, packed.type)))
-            for item in loop(Value(first), Value(last)):
+            for number in loop(Value(first), Value(last)):
+                item = Value(first) + Value(last) - 1 - number if backwards else number
                 _call(context, inner, function, called, (*given, item.ir, thread))
         inner.ret_void()
 
