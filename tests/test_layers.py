@@ -175,6 +175,15 @@ def test_round_trips(backend, tmp_path):
             assert layer.weight is weight
 
 
+def test_bfloat16_survives_savez(tmp_path):
+    layer, loaded = nk.RMSNorm(3, dtype="bfloat16"), nk.RMSNorm(3, dtype="bfloat16")
+    layer.weight[...] = [1e-30, np.pi, 1e30]
+    np.savez(tmp_path / "state.npz", **layer.state_dict())
+    with np.load(tmp_path / "state.npz") as archive:
+        loaded.load_state_dict(archive)
+    assert_array_equal(loaded.weight, layer.weight, strict=True)
+
+
 def test_copies_share_nothing():
     layer = trained()
     state, copies = layer.state_dict(), [copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from normkit import _checks
-from normkit._backend import Array
+from normkit._backend import FLOAT32, Array
 from normkit._cpu.host import HOST
 from normkit._namespace import NAMESPACES, NUMPY
 
@@ -18,6 +18,12 @@ COUNTER = "num_batches_tracked"
 def on_host(name: str, value: Any) -> np.ndarray:
     space = NAMESPACES[type(value)]
     return HOST.accept(name, value) if space is NUMPY else space.to_numpy(value)
+
+
+def stored(name: str, value: Array) -> np.ndarray:
+    """A copy to store. `np.savez` loses bfloat16's dtype, so that is widened, which is exact."""
+    array = on_host(name, value)
+    return array.astype(FLOAT32 if array.dtype.name == "bfloat16" else array.dtype, order="C")
 
 
 def checked(state: Mapping[str, Any], prefix: str, own: dict[str, Array]) -> dict[str, np.ndarray]:

@@ -102,7 +102,7 @@ class Layer(ABC):
     def state_dict(self, prefix: str = "") -> dict[str, np.ndarray]:
         """NumPy copies of the parameters and running statistics, under PyTorch's keys."""
         own = self._present(_PARAMETERS + _STATISTICS)
-        return {prefix + name: _state.on_host(name, a).copy() for name, a in own.items()}
+        return {prefix + name: _state.stored(name, array) for name, array in own.items()}
 
     def load_state_dict(self, state: Mapping[str, Any], prefix: str = "") -> None:
         """Copy values into the layer's arrays, which keep their dtype and device.
