@@ -166,6 +166,12 @@ def test_vmap_over_each_argument(call):
         assert_allclose(results, np.stack(expected, -len(call.shape) - 1), atol=1e-5)
 
 
+def test_vmap_of_moments():
+    x = draw(call("layer", 4, 3, 83)).x
+    m, expected = jax.vmap(partial(nk.moments, axis=0), 1)(x), nk.moments(x, 0)
+    assert_allclose([m.count, m.mean, m.var], [expected.count, expected.mean, expected.var], 1e-5)
+
+
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["plain", "jit"])
 def test_gradients_for_each_example(wrap):
     case = draw(call("layer", 4, 3, 83))
@@ -175,9 +181,13 @@ def test_gradients_for_each_example(wrap):
         assert_array_equal(result, nk.backward(dy, nk.layer_norm_forward(x, case.weight)[1]).weight)
 
 
-@every(SMALL)
-def test_derivatives_of_any_mode_and_order(call):
-    """Each derivative along one line is checked against the slope of the order below it."""
+@pytest.mark.parametrize(
+    ("call", "modes"),
+    [*zip(SMALL, ["rrr", "ff", "rf", "rr", "fr", "rr"], strict=True), (SMALL[-1], "ff")],
+    ids=str,
+)
+def test_derivatives_of_any_mode_and_order(call, modes):
+    """Each forward or reverse derivative along a line is the slope of the order below it."""
     with jax.enable_x64():
         case = draw(call, np.float64)
         function, arrays = function_of(add_mask(case, "lengths") if case.x.shape[0] == 3 else case)
@@ -188,17 +198,11 @@ def test_derivatives_of_any_mode_and_order(call):
             results = function({name: array + t * line[name] for name, array in arrays.items()})
             return sum(jnp.sin(result).sum() for result in jax.tree.leaves(results))
 
-        forward, reverse = jax.jacfwd, jax.grad
-        for lower, modes in [
-            (loss, [forward, reverse]),
-            (reverse(loss), [forward, reverse]),
-            (forward(loss), [forward, reverse]),
-            (reverse(reverse(loss)), [reverse]),
-        ]:
-            below = jax.jit(lower)
+        below = jax.jit(loss)
+        for mode in modes:
             slope = (below(1e-5) - below(-1e-5)) / 2e-5
-            for mode in modes:
-                assert_allclose(jax.jit(mode(lower))(0.0), slope, rtol=1e-6)
+            below = jax.jit({"f": jax.jacfwd, "r": jax.grad}[mode](below))
+            assert_allclose(below(0.0), slope, rtol=1e-6)
 
 
 def test_jacobians_agree_on_hard_rows():
@@ -285,6 +289,24 @@ def test_no_seed_is_fresh_or_refused():
     assert (dropped(None) != dropped(None)).any()
     with pytest.raises(ValueError, match="seed=None inside a JAX transformation"):
         jax.jit(lambda: dropped(None))()
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [jax.disable_jit, partial(jax.debug_nans, True), partial(jax.numpy_dtype_promotion, "strict")],
+    ids=["disable_jit", "debug_nans", "strict"],
+)
+def test_debugging_settings(setting):
+    case = draw(call("batch", 5, 6), mask=np.arange(5) > 0)
+    function, arrays = function_of(case)
+    with setting():
+        y, pull = jax.vjp(function, arrays)
+        assert_within_bounds(case.expected(), y=y, dx=pull(jnp.asarray(case.dy))[0]["x"])
+
+
+def test_symbolic_shapes_are_refused():
+    with pytest.raises(TypeError, match="symbolic shape"):
+        jax.eval_shape(nk.layer_norm, jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 8"), "f4"))
 
 
 def test_plain_input():

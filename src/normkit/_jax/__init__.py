@@ -68,6 +68,8 @@ def _accept(name: str, value: Any) -> Any:
         value = HOST.accept(name, value)
         value = value.astype(HOST.form(value).dtype, copy=False)
     _checks.floating(name, value.dtype)
+    if any(map(jax.export.is_symbolic_dim, value.shape)):
+        raise TypeError(f"{name} has the symbolic shape {value.shape}: expected fixed sizes")
     if name == "mask" and value.dtype != bool and not isinstance(value, jax.core.Tracer):
         return HOST.valid(np.asarray(value))
     return value
@@ -128,7 +130,7 @@ def _forward(norm: Norm, keep: bool, given: Named) -> Any:
     given = jax.tree.map(_gathered, given)
     arrays = {name: _floating(a) for name, a in given.items() if name not in ("mask", "seed")}
     if "mask" in given:
-        arrays["mask"] = given["mask"] == 1
+        arrays["mask"] = given["mask"] == jnp.ones((), given["mask"].dtype)
     plan = Call.of(norm, arrays, wide).plan
     if "mask" in given:
         arrays["mask"] = arrays["mask"].reshape(plan.mask_shape)

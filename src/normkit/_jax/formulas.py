@@ -71,4 +71,4 @@ def total(call: Call, x: jax.Array, residual: jax.Array, mask: Any, kept: Any) -
     """residual + dropout(x), where `kept` is true for the elements that dropout keeps."""
     problem = call.plan.problem
     dropped = jnp.where(kept, x.astype(problem.compute) * _dropout.gain(problem.dropout), 0)
-    return jnp.where(mask, residual + dropped, 0).astype(problem.dtype)
+    return jnp.where(mask, residual.astype(problem.compute) + dropped, 0).astype(problem.dtype)

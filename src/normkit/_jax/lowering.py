@@ -128,7 +128,7 @@ def forward(plan: Plan, arrays: dict[str, Any], wanted: dict[str, Any]) -> dict[
                 slot.read()
                 for slot in (moments.count, moments.mean, moments.var, moments.mean_rest)
             )
-            rounded = mean.astype(wanted["mean"].dtype)
+            rounded = mean.astype(wanted["mean"].dtype).astype(mean.dtype)
             results |= {"count": count, "mean": mean, "var": var, "rest": (mean - rounded) + rest}
         return {name: results[name].astype(like.dtype) for name, like in wanted.items()}
 

@@ -86,7 +86,7 @@ def _work(block: int, thread: int) -> None:
             first, last = work.items * chunk // chunks, work.items * (chunk + 1) // chunks
             call(work.task, (work.arguments, first, last, thread))
             done += 1
-    fence_stores()  # type: ignore[call-arg]
+    fence_stores()
     fetch_add(block + _LINE * _DONE, done)
 
 

@@ -37,7 +37,8 @@ class _Primitive(ABC):
     def __init__(self, name: str) -> None:
         self._primitive = primitive = Primitive(f"normkit_{name}")
         primitive.multiple_results = True
-        primitive.def_impl(jax.jit(primitive.bind, static_argnames=("call", "names", "wanted")))
+        self._compiled = jax.jit(primitive.bind, static_argnames=("call", "names", "wanted"))
+        primitive.def_impl(self._run)
         primitive.def_abstract_eval(partial(self._flat, self._types))
         ad.primitive_jvps[primitive] = self._jvp_rule
         ad.primitive_transposes[primitive] = self._transpose_rule
@@ -74,6 +75,11 @@ class _Primitive(ABC):
     def batch(self, call: Call, shared: Named, mapped: Named, wanted: Names) -> Named:
         """The results for each index of the first axis of the `mapped` arrays."""
         return lax.map(lambda each: self(call, shared | each, wanted), mapped)
+
+    def _run(self, *values: Any, **parameters: Any) -> Any:
+        # Under these settings jit would bind the primitive again, for ever.
+        with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
+            return self._compiled(*values, **parameters)
 
     def _types(self, call: Call, types: Named, wanted: Names) -> Named:
         like = types["x"]
