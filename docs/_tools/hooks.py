@@ -1,0 +1,105 @@
+"""MkDocs hooks: fill in measured figures, and make the plugins work in three languages."""
+
+import json
+import logging
+import re
+from pathlib import Path
+
+import jinja2
+import pictures
+import results
+import speed
+import translations
+import vendor
+from language import Language
+from mkdocs.plugins import CombinedEvent, event_priority
+from mkdocs.utils import get_relative_url
+
+log = logging.getLogger("mkdocs.hooks")
+
+# Pages call macros as `{{ name() }}`. Jinja's other delimiters would catch LaTeX and heading ids.
+MACROS = jinja2.Environment(
+    variable_start_string="{{ ",
+    comment_start_string="\0",
+    undefined=jinja2.StrictUndefined,
+)
+MATHS = """<link rel="stylesheet" href="{0}/katex/katex.min.css">
+<script defer src="{0}/katex/katex.min.js"></script>
+<script defer src="{0}/math.js"></script>
+</head>"""
+INDEX = "search/search_index.json"
+
+_indexes = {}  # by each language's folder
+
+
+def locale(config):
+    return config.plugins["i18n"].current_language or "en"
+
+
+@event_priority(50)  # before mkdocstrings, which would otherwise keep the previous language
+def on_config(config):
+    mkdocstrings = config.plugins["mkdocstrings"].config
+    mkdocstrings.locale = code = locale(config)
+    extension = {f"{translations.__file__}:Translate": {"language": code}}
+    mkdocstrings.handlers["python"]["options"]["extensions"] = [extension] * (code != "en")
+    # Lunr's Chinese segmenter does not run in a browser, so jieba cuts the words beforehand.
+    config.plugins["material/search"].config.lang = ["de" if code == "de" else "en"]
+
+
+def on_pre_build(config):
+    if locale(config) == "en":
+        for fault in translations.faults():
+            log.warning(fault)
+
+
+def on_page_markdown(markdown, page, config, files):
+    language = Language(locale(config))
+    macros = {
+        "accuracy": results.Accuracy(language),
+        "axes_picture": lambda: pictures.axes(language),
+        "experiment": lambda name: results.Experiment(name, language),
+        "history": get_relative_url("history/", page.url),
+        "runs": speed.Runs(language),
+        "speed": lambda name: speed.Run(name, language),
+    }
+    try:
+        return MACROS.from_string(markdown).render(macros)
+    except FileNotFoundError as error:
+        log.warning("%s needs %s", page.file.src_uri, error.filename)
+
+
+def on_post_page(html, page, config):
+    if 'class="arithmatex"' in html:
+        html = html.replace("</head>", MATHS.format(get_relative_url("assets", page.url)), 1)
+    # Material takes each of these for a site's root, and asks it for a sitemap. The real sitemap
+    # lists the translations.
+    html = re.sub(r'<link rel="alternate" [^>]*hreflang[^>]*>', "", html)
+    root = get_relative_url(f"{_folder(config)}.", page.url)
+    return re.sub(r'"base": "[^"]*"', f'"base": "{root}"', html, count=1)  # where search starts
+
+
+@event_priority(-50)  # after the search plugin, and before the next language overwrites its index
+def _keep_index(config):
+    folder = _folder(config)
+    index = json.loads(Path(config.site_dir, INDEX).read_text("utf-8"))
+    for entry in index["docs"]:
+        entry["location"] = entry["location"].removeprefix(folder)
+    _indexes[folder] = index
+
+
+@event_priority(-200)  # after i18n, which builds the other languages and merges their indexes
+def _finish(config):
+    if config.plugins["i18n"].building:
+        return
+    for folder, index in _indexes.items():
+        path = Path(config.site_dir, folder, INDEX)
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(json.dumps(index, ensure_ascii=False), "utf-8")
+    vendor.add_scripts_and_history(Path(config.site_dir))
+
+
+on_post_build = CombinedEvent(_keep_index, _finish)
+
+
+def _folder(config):
+    return "" if locale(config) == "en" else f"{locale(config)}/"
