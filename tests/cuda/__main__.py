@@ -42,7 +42,9 @@ def main():
     for stage in chosen:
         start = time.perf_counter()
         failed = subprocess.run(STAGES[stage], cwd=ROOT, env=environment).returncode
-        summary.append(f"{stage}: {'FAILED' if failed else 'ok'} in {time.perf_counter() - start:.0f} s")
+        summary.append(
+            f"{stage}: {'FAILED' if failed else 'ok'} in {time.perf_counter() - start:.0f} s"
+        )
     print(*summary, sep="\n")
     sys.exit(any("FAILED" in line for line in summary))
 

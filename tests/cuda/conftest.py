@@ -2,11 +2,12 @@ import pytest
 
 from normkit import _cuda
 from tests.contract.backends import Gpu
-from tests.cuda import standin
 
 
 @pytest.fixture
 def driver():
+    from tests.cuda import standin  # the compiler, which the simulator lacks
+
     with standin.installed() as driver:
         yield driver
 

@@ -12,13 +12,19 @@ def case(call, dtype="float32", mask=None, **options):
 
 def chains_of_rows():
     """More rows to a team than one chain takes, with terms that round the same way each time."""
-    drawn = case(call("layer", 70, 520))
+    drawn = case(call("layer", 36, 520))
     drawn.dy = np.full_like(drawn.dy, 0.1)
     return drawn
 
 
 ROWS = {"rows_forward", "rows_backward", "merge_gradients"}
-STRIDED = {"strided_moments", "merge_moments", "strided_apply", "strided_backward", "merge_gradients"}
+STRIDED = {
+    "strided_moments",
+    "merge_moments",
+    "strided_apply",
+    "strided_backward",
+    "merge_gradients",
+}
 GIVEN = {"given_statistics", "strided_apply", "strided_backward", "merge_gradients"}
 
 # The case, and the kernels that it must launch.
@@ -34,7 +40,10 @@ PATHS = {
     "rows of channels": (lambda: case(call("group", 3, 6, 40, groups=2), mask="elements"), ROWS),
     "a middle axis": (lambda: case(call("layer", 2, 21, 40, axis=1), mask="positions"), ROWS),
     "runs": (lambda: case(call("batch", 5, 1, 900), "bfloat16"), STRIDED),
-    "runs in groups": (lambda: case(call("group", 1, 4, 2400, groups=2), mask="positions"), STRIDED),
+    "runs in groups": (
+        lambda: case(call("group", 1, 4, 2400, groups=2), mask="positions"),
+        STRIDED,
+    ),
     "columns": (lambda: case(call("batch", 201, 40), "float16"), STRIDED),
     "folded columns": (lambda: case(call("batch", 1200, 3), mask="positions"), STRIDED),
     "columns in groups": (

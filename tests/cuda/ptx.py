@@ -2,7 +2,7 @@
 
 It knows the instructions that normkit's kernels compile to, and raises on any other. It faults
 on an access that is misaligned or outside every allocation, on shared memory that is read before
-it is written or that two threads race on, and on a shuffle or barrier that some threads never reach.
+it is written or that two threads race on, and on a shuffle or barrier that some thread misses.
 """
 
 import operator
@@ -64,7 +64,9 @@ class Memory:
     def offsets(self, addresses, size):
         offsets = addresses - self.BASE
         inside = (offsets >= 0) & (offsets + size <= self.end)
-        if not (inside.all() and self.owned[offsets].all() and self.owned[offsets + size - 1].all()):
+        if not (
+            inside.all() and self.owned[offsets].all() and self.owned[offsets + size - 1].all()
+        ):
             raise Fault("an access is out of bounds")
         return offsets
 
@@ -96,7 +98,7 @@ class Kernel:
                 self.code.append(Instruction(guard, bool(negated), name.split("."), operands))
 
     def launch(self, memory, blocks, threads, shared_bytes, parameters):
-        """Run the grid. Returns how often each instruction was executed, over all threads."""
+        """Run a range of blocks. Returns how often each instruction was executed by any thread."""
         if threads > self.most_threads or threads % WARP or len(parameters) != self.parameter_bytes:
             raise Fault("the launch does not match the kernel")
         grid = _Grid(self, memory, blocks, threads, shared_bytes, parameters)
@@ -128,7 +130,9 @@ class _Shared:
             else:
                 before = self.reader[at]
                 self.reader[at] = threads
-                several = (self.reader[at] != threads) | ((before != self.NOBODY) & (before != threads))
+                several = (self.reader[at] != threads) | (
+                    (before != self.NOBODY) & (before != threads)
+                )
                 self.reader[blocks[several], at[1][several]] = self.SEVERAL
             if any(((rival != self.NOBODY) & (rival != threads)).any() for rival in rivals):
                 raise Fault("threads race on shared memory")
@@ -166,10 +170,13 @@ def _approximate(exact, value):
 class _Grid:
     def __init__(self, kernel, memory, blocks, threads, shared_bytes, parameters):
         self.kernel, self.memory, self.parameters = kernel, memory, parameters
-        self.threads, self.lanes = threads, np.arange(blocks * threads)
+        self.threads, self.lanes = threads, np.arange(len(blocks) * threads)
         self.block, self.thread = np.divmod(self.lanes, threads)
-        self.shared = _Shared(blocks, shared_bytes)
-        self.registers = {"%tid.x": self.thread.astype("u4"), "%ctaid.x": self.block.astype("u4")}
+        self.shared = _Shared(len(blocks), shared_bytes)
+        self.registers = {
+            "%tid.x": self.thread.astype("u4"),
+            "%ctaid.x": np.array(blocks, "u4")[self.block],
+        }
         self.executed = Counter()
 
     def run(self):
@@ -219,7 +226,9 @@ class _Grid:
             value = np.full(len(self.lanes), kind != "pred" and 0x7FBAD, np.uint64)
         else:
             floating = operand[:2] in ("0f", "0d")
-            number = 0 if operand == "shared_memory" else int(operand[2 * floating :], 16 * floating)
+            number = (
+                0 if operand == "shared_memory" else int(operand[2 * floating :], 16 * floating)
+            )
             value = np.full(len(self.lanes), number % 2**64, np.uint64)
         if kind == "pred":
             return value.astype(bool, copy=False)
@@ -244,7 +253,9 @@ class _Grid:
             for register, value in zip(_names(target), halves.T, strict=True):
                 self.put(register, value.copy())
         elif source.startswith("{"):
-            self.put(target, np.stack(self.each(_names(source), half), 1).view(TYPES[name[-1]])[:, 0])
+            self.put(
+                target, np.stack(self.each(_names(source), half), 1).view(TYPES[name[-1]])[:, 0]
+            )
         else:
             self.put(target, self.get(source, name[-1]))
 

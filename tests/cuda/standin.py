@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from functools import cache
 from types import SimpleNamespace
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 from cuda.bindings import driver as bindings
@@ -22,20 +23,21 @@ OK = bindings.CUresult.CUDA_SUCCESS
 MOST_SHARED = 99 * 1024  # the least of any supported GPU
 
 
-@cache
-def _compiled(variant, capability):
-    return {}
+_COMPILED = {}
+
+
+def compiling_for(capability):
+    """Numba asks the current device for its capability when it compiles a device function."""
+    device = SimpleNamespace(compute_capability=capability)
+    return mock.patch("numba.cuda.dispatcher.get_current_device", lambda: device)
 
 
 def ptx_of(variant, arguments, capability=(9, 0)):
     """A variant's PTX, compiled once in a test run and without a device."""
-    found = _compiled(variant, capability)
-    if not found:
-        device = SimpleNamespace(compute_capability=capability)
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("numba.cuda.dispatcher.get_current_device", lambda: device)
-            found["ptx"] = compile.to_ptx(variant, arguments, capability)
-    return found["ptx"]
+    if (variant, capability) not in _COMPILED:
+        with compiling_for(capability):
+            _COMPILED[variant, capability] = compile.to_ptx(variant, arguments, capability)
+    return _COMPILED[variant, capability]
 
 
 class Launched(NamedTuple):
@@ -52,11 +54,13 @@ class Driver:
     CUresult = bindings.CUresult
     CUdevice_attribute = bindings.CUdevice_attribute
     CUfunction_attribute = bindings.CUfunction_attribute
+    CUpointer_attribute = bindings.CUpointer_attribute
 
     def __init__(self):
         self.memory = ptx.Memory()
         self.launches = []
         self.capability = (9, 0)
+        self.blocks = slice(None)  # those of each grid that run
         self._threads = threading.local()
         self._lock = threading.RLock()
 
@@ -103,7 +107,9 @@ class Driver:
     def cuModuleGetFunction(self, module, name):
         assert f".entry {name.decode()}(" in module
         kernel, context = ptx.Kernel(module), self.contexts[-1]
-        return OK, SimpleNamespace(name=name.decode(), kernel=kernel, context=context, shared=48 << 10)
+        return OK, SimpleNamespace(
+            name=name.decode(), kernel=kernel, context=context, shared=48 << 10
+        )
 
     def cuFuncSetAttribute(self, function, key, value):
         function.shared = value
@@ -121,9 +127,14 @@ class Driver:
         assert words[4] == bindings.CU_LAUNCH_PARAM_END_AS_INT
         with self._lock:
             parameters = ctypes.string_at(words[1], ctypes.c_size_t.from_address(words[3]).value)
-            executed = function.kernel.launch(self.memory, blocks, threads, shared, parameters)
+            executed = function.kernel.launch(
+                self.memory, range(blocks)[self.blocks], threads, shared, parameters
+            )
         self.launches.append(Launched(function.name, function.context, stream, blocks, executed))
         return (OK,)
+
+    def cuPointerGetAttribute(self, key, address):
+        return OK, 0
 
     def cuMemAlloc(self, size):
         with self._lock:

@@ -1,15 +1,14 @@
-"""What only a real device shows: streams, graphs, threads, and CuPy's and Numba's arrays."""
+"""What only a real device shows: streams, graphs, threads, and CuPy's arrays."""
 
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from numba import cuda
 
 import normkit as nk
 from tests.contract.backends import Cpu, Gpu
-from tests.contract.cases import LAYOUTS, add_mask, call, draw, every
-from tests.reference import assert_within_bounds, moments_reference
+from tests.contract.cases import add_mask, call, draw, every
+from tests.reference import assert_within_bounds
 
 pytestmark = pytest.mark.gpu
 
@@ -37,25 +36,10 @@ def gpu():
 @pytest.fixture
 def unpooled(gpu):
     """An allocation for each array, so that compute-sanitizer knows its bounds."""
-    with gpu.cupy.cuda.using_allocator(lambda size: gpu.cupy.cuda.MemoryPointer(gpu.cupy.cuda.Memory(size), 0)):
+    with gpu.cupy.cuda.using_allocator(
+        lambda size: gpu.cupy.cuda.MemoryPointer(gpu.cupy.cuda.Memory(size), 0)
+    ):
         yield
-
-
-class Numba(Cpu):
-    def __init__(self, stream=0):
-        self.stream = stream
-
-    def put(self, array):
-        owner = Gpu().put(array)
-        memory = cuda.as_cuda_array(owner.view(f"u{array.itemsize}"), sync=False).gpu_data
-        return cuda.devicearray.DeviceNDArray(array.shape, array.strides, array.dtype, self.stream, memory)
-
-    def get(self, array):
-        assert isinstance(array, cuda.devicearray.DeviceNDArray)
-        assert array.stream is self.stream
-        result = array.copy_to_host()
-        cuda.synchronize()
-        return result
 
 
 class Staged(Cpu):
@@ -71,21 +55,8 @@ def test_each_family(gpu, call, masked, unpooled):
 
 
 @every(FAMILIES[::2])
-@pytest.mark.parametrize("library", ["numba", "numba-stream", "numpy"])
-def test_other_kinds_of_array(gpu, call, library):
-    backend = Staged() if library == "numpy" else Numba(cuda.stream() if "stream" in library else 0)
-    draw(call).check(backend)
-
-
-def test_numba_arrays_are_copied_and_viewed_as_needed(gpu):
-    case = add_mask(draw(call("group", 3, 12, 5, 7, groups=4), layout="channels-last"), "positions")
-    case.options["mask"] = LAYOUTS["fortran"](case.options["mask"]).astype(np.int32)
-    backend = Numba()
-    case.check(backend)
-    _, saved = backend.call("group_norm_forward", **case.arguments(backend))
-    expected = moments_reference(case.x.reshape(3, 4, -1), 2, case.valid.reshape(3, 4, -1))
-    np.testing.assert_array_equal(backend.get(saved.moments.count), expected["count"])
-    assert_within_bounds(expected, np.float32, var=backend.get(saved.moments.var))
+def test_numpy_arrays(gpu, call):
+    draw(call).check(Staged())
 
 
 @every(FAMILIES)

@@ -32,7 +32,10 @@ def draw(workload):
 
     # PyTorch's batch norm wants float32 parameters, and its other norms those of x.
     dtype = "float32" if workload.norm == "batch" else workload.dtype
-    inputs = {"x": normal(workload.shape, 0.5, 2), "weight": normal(workload.features, 1, 0.3, dtype)}
+    inputs = {
+        "x": normal(workload.shape, 0.5, 2),
+        "weight": normal(workload.features, 1, 0.3, dtype),
+    }
     if workload.norm != "rms":
         inputs["bias"] = normal(workload.features, 0, 0.3, dtype)
     if workload.add:
@@ -112,13 +115,17 @@ def host_microseconds(call):
 def copy_bandwidth():
     """Bytes read and written in a microsecond."""
     source = torch.randn(2**28, device="cuda")
-    return 2 * source.nbytes / device_microseconds([partial(torch.empty_like(source).copy_, source)])
+    return (
+        2 * source.nbytes / device_microseconds([partial(torch.empty_like(source).copy_, source)])
+    )
 
 
 def arrays_moved(saved, direction):
     """The reads and writes of arrays of x's size, and whether the input is read a second time."""
     problem = saved.operation.plan.problem
-    launches = getattr(schedule, direction)(problem, saved.operation.arrays.device.chip, True).launches
+    launches = getattr(schedule, direction)(
+        problem, saved.operation.arrays.device.chip, True
+    ).launches
     twice = sum("strided" in launch.variant.build.__name__ for launch in launches) == 2
     if direction == "forward":
         return 2 + 2 * problem.add + twice, twice
@@ -127,13 +134,20 @@ def arrays_moved(saved, direction):
 
 def print_device_times(workloads):
     bandwidth = copy_bandwidth()
-    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, copy {bandwidth / 1e6:.2f} TB/s")
-    print("| case | pass | µs | of the copy | vs. eager | vs. compiled |\n|---|---|--:|--:|--:|--:|")
+    print(
+        f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__},",
+        f"copy {bandwidth / 1e6:.2f} TB/s",
+    )
+    print(
+        "| case | pass | µs | of the copy | vs. eager | vs. compiled |\n|---|---|--:|--:|--:|--:|"
+    )
     ratios = []
     for workload in workloads:
         data = [draw(workload) for _ in range(SETS)]
         peers = [partial(torch_calls, make(workload)) for make in (eager, compiled)]
-        contenders = [[calls(workload, *each) for each in data] for calls in (normkit_calls, *peers)]
+        contenders = [
+            [calls(workload, *each) for each in data] for calls in (normkit_calls, *peers)
+        ]
         saved = contenders[0][0][0]()[1]
         for index, direction in enumerate(("forward", "backward")):
             own, *others = (device_microseconds([pair[index] for pair in c]) for c in contenders)

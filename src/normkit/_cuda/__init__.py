@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 def _require_extra() -> None:
     if find_spec("numba_cuda") is None:
         raise ImportError(
-            "normkit needs numba-cuda to run on a GPU: pip install 'normkit[cu13]', or "
-            "'normkit[cu12]' for a CUDA 12 driver"
+            "running on a GPU needs normkit's extra cu13, or cu12 for a CUDA 12 driver: "
+            "pip install 'numba-cuda[cu13]' adds what is missing"
         )
 
 

@@ -62,7 +62,9 @@ class DeviceArrays(Arrays):
 
     def valid(self, mask: Array) -> Array:
         form = self.form(mask)
-        return self._copy(self.empty(dense(form.shape, np.dtype(bool), memory_order(form))), mask, True)
+        return self._copy(
+            self.empty(dense(form.shape, np.dtype(bool), memory_order(form))), mask, True
+        )
 
     def _copy(self, target: Array, source: Array, validates: bool = False) -> Array:
         if 0 not in target.shape:

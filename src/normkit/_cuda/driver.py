@@ -89,7 +89,10 @@ class Gpu:
             key = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
             return int(_checked(driver.cuDeviceGetAttribute(key, device)))
 
-        self.capability = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
+        self.capability = (
+            attribute("COMPUTE_CAPABILITY_MAJOR"),
+            attribute("COMPUTE_CAPABILITY_MINOR"),
+        )
         if self.capability < _OLDEST:
             raise RuntimeError(
                 "GPU {} has compute capability {}.{}: normkit needs {}.{} (Ampere) or later".format(
@@ -120,7 +123,9 @@ class Gpu:
                     module = _checked(driver.cuModuleLoadData(code))
                     name = compile.entry_name(variant).encode()
                     function = _checked(driver.cuModuleGetFunction(module, name))
-                    limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                    limit = (
+                        driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                    )
                     _checked(driver.cuFuncSetAttribute(function, limit, self._most_shared))
                 self._functions[variant] = function
             return self._functions[variant]

@@ -15,7 +15,7 @@ from normkit._cuda.language import SIMULATED
 from normkit._cuda.schedule import WIDEST_ACCESS, Chip, Launch
 
 
-class Device(Protocol):
+class Device(Hashable, Protocol):
     ordinal: int
     chip: Chip
 

@@ -48,10 +48,12 @@ class _LibraryArrays(DeviceArrays):
             )
         if (other := self.ordinal_of(value)) != ordinal:
             raise ValueError(
-                f"{name} is on GPU {other}, but x is on GPU {ordinal}: expected arrays on one device"
+                f"{name} is on GPU {other}, but x is on GPU {ordinal}: expected one device"
             )
         _, strides, dtype, _ = self.form(value)
-        if not dtype.isnative or any(n % dtype.itemsize for n in self.addresses((value,)) + strides):
+        if not dtype.isnative or any(
+            n % dtype.itemsize for n in self.addresses((value,)) + strides
+        ):
             raise ValueError(
                 f"{name} is byte-swapped, or not aligned to its elements: a GPU cannot read it"
             )

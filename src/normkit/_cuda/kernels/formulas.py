@@ -146,7 +146,9 @@ def store_statistic(
 
 
 @device
-def store_moments(io: Forward, stride: int, at: Tile, valid: Tile, count: Tile, moments: Any) -> None:
+def store_moments(
+    io: Forward, stride: int, at: Tile, valid: Tile, count: Tile, moments: Any
+) -> None:
     pivot, rest, variance, scale = moments
     inverse, mean = unit_scale(scale), pivot + rest
     store(io.moments, at, valid, count)

@@ -63,7 +63,9 @@ def _addressing(v: Variant) -> Any:
     def visit(merge: Merge, item: Tile, member: Tile, step: int) -> Any:
         """The offsets of a tile of partial sums, which exist, and their channels."""
         batch, group = divide(item, merge.groups)
-        term = cast(member + chunks * merge.teams.size, item) + step * tile_chunks * merge.teams.size
+        term = (
+            cast(member + chunks * merge.teams.size, item) + step * tile_chunks * merge.teams.size
+        )
         split, cell = divide(term, merge.run)
         at = ((batch * merge.splits + split) * merge.groups.value + group) * merge.run.value + cell
         inside = (item < merge.items) & (split < merge.splits)
@@ -91,7 +93,9 @@ def merge_moments(v: Variant) -> Any:
     visit, zero = _addressing(v), v.full(0)
 
     @device
-    def gather(io: Forward, merge: Merge, at: Tile, inside: Tile, scale: Tile, numbers: Numbers) -> Any:
+    def gather(
+        io: Forward, merge: Merge, at: Tile, inside: Tile, scale: Tile, numbers: Numbers
+    ) -> Any:
         """Partial counts, pivots and sums, all at one scale."""
         count, pivot, first, second = load_statistic(io.scratch, merge.field, at, inside, DOUBLE)
         own = scale_for(load(io.scratch + 4 * merge.field, at, inside, zero), numbers)
@@ -104,7 +108,9 @@ def merge_moments(v: Variant) -> Any:
         peak = zero
         for step in range(merge.steps):
             at, inside, _ = visit(merge, item, member, step)
-            peak = maximum(peak, fold_max(load(io.scratch + 4 * merge.field, at, inside, zero), zero))
+            peak = maximum(
+                peak, fold_max(load(io.scratch + 4 * merge.field, at, inside, zero), zero)
+            )
         scale = cast(scale_for(team_max(merge.teams, peak), numbers), DOUBLE)
 
         sums = stack(DOUBLE, DOUBLE)
@@ -122,7 +128,9 @@ def merge_moments(v: Variant) -> Any:
             counts, pivots, firsts, seconds = gather(io, merge, at, inside, scale, numbers)
             if numbers.center != 0:
                 firsts, seconds = shifted(counts, firsts, seconds, pivots - pivot)
-            sums, lost = _accumulate(sums, lost, stack(fold_sum(firsts, zero), fold_sum(seconds, zero)))
+            sums, lost = _accumulate(
+                sums, lost, stack(fold_sum(firsts, zero), fold_sum(seconds, zero))
+            )
         first, second = unstack(team_sum(merge.teams, sums))
 
         rest = DOUBLE
@@ -155,7 +163,9 @@ def given_statistics(v: Variant) -> Any:
 
 
 @device
-def _store_means(io: Backward, items: int, item: Tile, leads: Tile, means: Tile, shrink: Tile) -> None:
+def _store_means(
+    io: Backward, items: int, item: Tile, leads: Tile, means: Tile, shrink: Tile
+) -> None:
     mean_g, mean_gh = unstack(means)
     store(io.scratch, item, leads, mean_g)
     store(io.scratch + items, item, leads, mean_gh)
@@ -165,7 +175,7 @@ def _store_means(io: Backward, items: int, item: Tile, leads: Tile, means: Tile,
 def merge_gradients(v: Variant) -> Any:
     """With "means", each statistic's means of g and g * h. With "parameters", dweight and dbias.
 
-    "weighted" says that the partial sums still lack the weight. Their peaks tell how they are shrunk.
+    "weighted" says that the partial sums still lack the weight. Peaks tell how they are shrunk.
     """
     visit, zero = _addressing(v), v.full(0)
     with_means, with_parameters = "means" in v.options, "parameters" in v.options

@@ -203,7 +203,12 @@ def rows_forward(v: Variant) -> Any:
         plain = (scale == 1) & (padded >= numbers.tiny) & (padded <= numbers.largest)
         leads = (member == 0) & (row < rows.statistics)
         if any_of(~plain) or present(io.moments):
-            moments = cast(pivot, DOUBLE), cast(rest, DOUBLE), cast(variance, DOUBLE), cast(scale, DOUBLE)
+            moments = (
+                cast(pivot, DOUBLE),
+                cast(rest, DOUBLE),
+                cast(variance, DOUBLE),
+                cast(scale, DOUBLE),
+            )
             store_moments(io, rows.statistics, row, leads & present(io.moments), count, moments)
             if any_of(~plain):
                 exact = settle(moments, numbers.root_eps, numbers, zero)

@@ -38,7 +38,9 @@ def running_statistics(v: Variant) -> Any:
             mean = load(io.moments + channels, at, exists, DOUBLE)
             var = load(io.moments + 3 * channels, at, exists, DOUBLE)
             var = _estimate(count, var, update.unbiased != 0)
-            mean, mean_fits = _blend(load(io.mean, at, exists, DOUBLE), mean, momentum, update.largest)
+            mean, mean_fits = _blend(
+                load(io.mean, at, exists, DOUBLE), mean, momentum, update.largest
+            )
             var, var_fits = _blend(load(io.var, at, exists, DOUBLE), var, momentum, update.largest)
             usable = (count > 0) & mean_fits & var_fits
             store(io.mean, at, usable, mean)

@@ -113,7 +113,9 @@ def _addressing(v: Variant) -> Any:
             channel = divide(divide(column + own_lanes, walk.inner)[0], walk.channels)[1]
             cell, inner = divide(column + mask_lanes, walk.inner)
             fold, cell = divide(cell, walk.channels)
-            mask = mask + fold * walk.mask.outer + cell * walk.mask.channel + inner * walk.mask.inner
+            mask = (
+                mask + fold * walk.mask.outer + cell * walk.mask.channel + inner * walk.mask.inner
+            )
         return Place(
             batch,
             column,
@@ -243,7 +245,11 @@ def strided_backward(v: Variant) -> Any:
     with_sums, with_dx = "sums" in v.options, "dx" in v.options
     moving_weight, moving_statistic = "moving_weight" in v.options, "moving_statistic" in v.options
     given = with_sums and with_dx and not moving_statistic
-    zero, zeros, no_weight = v.full(0, abreast), v.full(0, v.lanes), v.full(1, along if moving_weight else 1)
+    zero, zeros, no_weight = (
+        v.full(0, abreast),
+        v.full(0, v.lanes),
+        v.full(1, along if moving_weight else 1),
+    )
     no_mean, no_shrink = (v.full(value, along if moving_statistic else 1) for value in (0, 1))
 
     @device
@@ -294,14 +300,22 @@ def strided_backward(v: Variant) -> Any:
                         weight = load(io.weight, position, inside & present(io.weight), no_weight)
                         g, shrunk = g * weight, shrunk * weight
                     if masked:
-                        g, shrunk, h = where(valid, g, 0), where(valid, shrunk, 0), where(valid, h, 0)
+                        g, shrunk, h = (
+                            where(valid, g, 0),
+                            where(valid, shrunk, 0),
+                            where(valid, h, 0),
+                        )
                     peak = maximum(peak, fold_max(abs(g), zero))
                     sums = sums + stack(fold_sum(shrunk, zero), fold_sum(shrunk * h, zero))
                 if with_dx:
                     h = where(projects, h, 0) if given else h
-                    dx = input_gradient(dy * (weight * means[2]), h, means, outer if given else statistic)
+                    dx = input_gradient(
+                        dy * (weight * means[2]), h, means, outer if given else statistic
+                    )
                     if add:
-                        dx = dx + load(io.dtotal + place.start, at, inside & present(io.dtotal), zeros)
+                        dx = dx + load(
+                            io.dtotal + place.start, at, inside & present(io.dtotal), zeros
+                        )
                     dx = where(valid, dx, 0) if masked else dx
                     if add:
                         chunks = place.start, at, inside

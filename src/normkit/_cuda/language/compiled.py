@@ -188,7 +188,9 @@ def _fold(e: Emitter, combine: Callable[[Any, Any], Any], tile: Value, like: Val
             slices = np.split(indices(kind), kind.shape[axis], axis)
             terms = [e.pick(vector, each) for each in slices]
             if axis == 0:  # short chains take a fused multiply-add for each product
-                terms = [functools.reduce(combine, terms[i : i + 4]) for i in range(0, len(terms), 4)]
+                terms = [
+                    functools.reduce(combine, terms[i : i + 4]) for i in range(0, len(terms), 4)
+                ]
             vector = _pairwise(combine, terms)
             kind = TileType(kind.dtype, slices[0].shape)
     return Value(kind, vector)

@@ -108,7 +108,7 @@ def fetch(e: Emitter, pointer: Value, at: Value, valid: Value, fill: Value) -> V
     stored, dtype = pointer.type.dtype, fill.type.dtype
     run = fill.type.shape[1] if at.type.shape[1] == 1 else 1
     fills = _encode(e, e.elements(fill.llvm)[:run], dtype, stored)
-    policy = ".L1::no_allocate" if pointer.type.streamed else ".nc"
+    policy = ".L1::no_allocate" * pointer.type.streamed
     words = []
     for address, predicate in _runs(e, pointer, at, valid):
         for offset, defaults, suffix in _accesses(fills, stored):

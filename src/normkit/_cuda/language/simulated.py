@@ -106,7 +106,7 @@ class Pointer:
         index, valid = np.broadcast_arrays(at + np.arange(lanes), valid)
         index = index[valid]
         size = (int(index.max()) + 1) * self.dtype.itemsize if index.size else 0
-        memory = (ctypes.c_byte * size).from_address(self.address) if size else bytearray()
+        memory: Any = (ctypes.c_byte * size).from_address(self.address) if size else bytearray()
         return np.frombuffer(memory, self.dtype), valid, index
 
 

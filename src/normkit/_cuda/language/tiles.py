@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from llvmlite import ir
 from numba.cuda import types
+from numba.cuda.core.imputils import lower_constant
 from numba.cuda.descriptor import cuda_target
 from numba.cuda.extending import lower_builtin, models, register_model, typeof_impl
-from numba.cuda.core.imputils import lower_constant
 from numba.cuda.typing.templates import AbstractTemplate, infer, infer_global, signature
 
 BOOL = np.dtype(bool)
@@ -44,7 +44,7 @@ class PackedType(types.Type):
 
 
 class PointerType(types.Type):
-    """Global memory. What is `streamed` bypasses L1; all else is constant during a launch."""
+    """Global memory. What is `streamed` bypasses L1, which then keeps the weights."""
 
     def __init__(self, dtype: np.dtype, streamed: bool) -> None:
         self.dtype, self.streamed, self.llvm = dtype, streamed, I64
@@ -66,7 +66,7 @@ class Constant:
 
 @typeof_impl.register(Constant)
 def _type_constant(constant: Constant, context: Any) -> TileType:
-    return TileType(constant.values.dtype, constant.values.shape)  # type: ignore[arg-type]
+    return TileType(constant.values.dtype, constant.values.shape)
 
 
 @lower_constant(TileType)
@@ -90,7 +90,7 @@ class Emitter(ir.IRBuilder):
         initial: Sequence[Any] = (),
         volatile: bool = False,
     ) -> Any:
-        """Inline PTX. `result` is a type or a list of them: outputs, which may start as `initial`."""
+        """Inline PTX. `result` is the outputs' type or list of types. They start as `initial`."""
         letters = {I16: "h", I32: "r", I64: "l", F32: "f", F64: "d"}
         outputs = result if isinstance(result, list) else [result]
         constraints = [f"={letters[kind]}" for kind in outputs]
@@ -103,7 +103,11 @@ class Emitter(ir.IRBuilder):
         call = self.asm(kind, text, ",".join(constraints), operands, volatile)
         if not isinstance(result, list):
             return call
-        return [call] if len(outputs) == 1 else [self.extract_value(call, i) for i in range(len(outputs))]
+        return (
+            [call]
+            if len(outputs) == 1
+            else [self.extract_value(call, i) for i in range(len(outputs))]
+        )
 
     def each(self, instruction: str, *vectors: Any) -> Any:
         """One floating-point instruction on every element."""
@@ -140,7 +144,9 @@ class Emitter(ir.IRBuilder):
             return (self.fpext if grows and target.kind == "f" else shrink)(value, kind)
         if target.kind == "f":
             return (self.sitofp if source.kind == "i" else self.uitofp)(value, kind)
-        return ((self.sext if source.kind == "i" else self.zext) if grows else self.trunc)(value, kind)
+        return ((self.sext if source.kind == "i" else self.zext) if grows else self.trunc)(
+            value, kind
+        )
 
     def spread(self, value: Value, kind: TileType) -> Any:
         """A scalar or tile as a vector of this type."""

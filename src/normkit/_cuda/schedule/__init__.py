@@ -8,7 +8,16 @@ from normkit._cuda.schedule import rows, strided
 from normkit._cuda.schedule.common import SMALL_CHIP, WIDEST_ACCESS, Chip, Job, Launch, Schedule
 from normkit._cuda.schedule.small import copy, running
 
-__all__ = ["SMALL_CHIP", "WIDEST_ACCESS", "Chip", "Launch", "backward", "copy", "forward", "running"]
+__all__ = [
+    "SMALL_CHIP",
+    "WIDEST_ACCESS",
+    "Chip",
+    "Launch",
+    "backward",
+    "copy",
+    "forward",
+    "running",
+]
 
 
 def forward(problem: Problem, chip: Chip, aligned: bool) -> Schedule:

@@ -80,10 +80,14 @@ class Job:
     def mask_lanes(self, lanes: int, varies: Any) -> int:
         return 0 if self.problem.mask is None else lanes if varies else 1
 
-    def variant(self, build: Callable[..., Any], options: Any, arrays: Any, **constants: Any) -> Variant:
+    def variant(
+        self, build: Callable[..., Any], options: Any, arrays: Any, **constants: Any
+    ) -> Variant:
         """`arrays` names the dtypes that matter. An absent array takes x's, to share a variant."""
         problem = self.problem
         for name in arrays:
             dtype = getattr(problem, name)
             constants[name] = problem.dtype if dtype is None else dtype
-        return Variant(build, self.buffers, problem.compute, options=frozenset(options), **constants)
+        return Variant(
+            build, self.buffers, problem.compute, options=frozenset(options), **constants
+        )

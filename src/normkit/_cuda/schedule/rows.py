@@ -112,7 +112,11 @@ def backward(job: Job) -> Schedule | None:
     if _looks_ahead(job, variant):
         variant = replace(variant, options=variant.options | {"ahead"})
     layout, chip, teams = job.layout, job.chip, geometry.teams
-    threads, span, (together, weight_lanes) = threads_of(teams), teams.span.value, rows.lanes_of(variant)
+    threads, span, (together, weight_lanes) = (
+        threads_of(teams),
+        teams.span.value,
+        rows.lanes_of(variant),
+    )
     if layout.weight_on_outer:
         sets, cells = 1, teams.spacing
     else:
@@ -141,5 +145,7 @@ def backward(job: Job) -> Schedule | None:
     shared = rounds.totals + threads * (sums | 1) * job.itemsize
     main = Launch(variant, splits * sets, threads, shared, (geometry, rounds, job.numbers))
     sizes = small.merge_sizes(chip, 1, splits, layout.channels, 1, cells, 0)
-    last = small.merge_gradients(job, sizes._replace(sharing=Divisor.of(rounds.cells)), "parameters")
+    last = small.merge_gradients(
+        job, sizes._replace(sharing=Divisor.of(rounds.cells)), "parameters"
+    )
     return Schedule([main, last], 2 * rounds.field + main.blocks)

@@ -58,7 +58,9 @@ def merge_moments(job: Job, sizes: merge.Merge) -> Launch:
 
 
 def merge_gradients(job: Job, sizes: merge.Merge, *options: str) -> Launch:
-    arrays = ("weight", "bias") if "parameters" in options else ("weight",) * ("weighted" in options)
+    arrays = (
+        ("weight", "bias") if "parameters" in options else ("weight",) * ("weighted" in options)
+    )
     variant = job.variant(merge.merge_gradients, options, arrays, chunks=_CHUNKS)
     return _launch(job, variant, sizes, *(() if "means" in options else ("dweight", "dbias")))
 

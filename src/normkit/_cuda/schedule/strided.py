@@ -161,7 +161,9 @@ def forward(job: Job) -> Schedule:
         return Schedule([table, last], last.arguments[0].partials)
     first = _pass(job, strided.strided_moments, view, [])
     sizes = _partials(job, first)
-    return Schedule([first, small.merge_moments(job, sizes), last], sizes.partials + 5 * sizes.field)
+    return Schedule(
+        [first, small.merge_moments(job, sizes), last], sizes.partials + 5 * sizes.field
+    )
 
 
 def backward(job: Job) -> Schedule:

@@ -1,0 +1,70 @@
+"""Numba's device arrays, on a GPU and with their memory on the stand-in."""
+
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from cuda.bindings.driver import CUdeviceptr, CUstream
+from numba import cuda
+from numba.cuda.cudadrv.devicearray import DeviceNDArray
+from numba.cuda.cudadrv.driver import MemoryPointer, Stream
+
+import normkit as nk
+from normkit._cuda import libraries
+from tests.contract.backends import Cpu
+from tests.contract.cases import LAYOUTS, add_mask, call, draw, every
+from tests.reference import assert_within_bounds, moments_reference
+
+
+class Numba(Cpu):
+    """For dense arrays, in any order."""
+
+    def __init__(self, device, stream, wait):
+        self.device, self.stream, self.wait = device, stream, wait
+
+    def put(self, array):
+        placed = DeviceNDArray(array.shape, array.strides, array.dtype, self.stream)
+        self.device.transfer(placed.device_ctypes_pointer.value, array.ctypes.data, array.nbytes)
+        self.wait()
+        return placed
+
+    def get(self, array):
+        assert array.stream is self.stream
+        self.wait()
+        memory = np.empty(array.nbytes, np.uint8)
+        self.device.transfer(memory.ctypes.data, array.device_ctypes_pointer.value, array.nbytes)
+        return np.ndarray(array.shape, array.dtype, memory, strides=array.strides)
+
+
+@pytest.fixture
+def numba(staging, request, monkeypatch):
+    libraries._numba_arrays.cache_clear()
+    if request.node.get_closest_marker("gpu"):
+        yield Numba(staging.device, cuda.stream(), cuda.synchronize)
+        return
+
+    def memalloc(size):
+        memory = staging.device.allocate(size)
+        return MemoryPointer(None, CUdeviceptr(memory.address), size, owner=memory)
+
+    context = SimpleNamespace(memalloc=memalloc)
+    monkeypatch.setattr("numba.cuda.cudadrv.devices.get_context", lambda: context)
+    monkeypatch.setattr(cuda, "gpus", [nullcontext()])
+    yield Numba(staging.device, Stream(CUstream(0x77)), lambda: None)
+    assert {each.stream for each in request.getfixturevalue("driver").launches} == {0x77}
+
+
+@every([call("layer", 70, 16), call("batch", 9, 3)])
+def test_results_are_on_the_stream_of_x(numba, call):
+    draw(call).check(numba)
+
+
+def test_copies_and_views(numba):
+    case = add_mask(draw(call("group", 3, 12, 5, 7, groups=4), layout="channels-last"), "positions")
+    case.options["mask"] = LAYOUTS["fortran"](case.options["mask"]).astype(np.int32)
+    y, saved = nk.group_norm_forward(**case.arguments(numba))
+    assert_within_bounds(case.expected(), y=numba.get(y))
+    expected = moments_reference(case.x.reshape(3, 4, -1), 2, case.valid.reshape(3, 4, -1))
+    np.testing.assert_array_equal(numba.get(saved.moments.count), expected["count"])
+    assert_within_bounds(expected, np.float32, var=numba.get(saved.moments.var))
