@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -19,7 +18,7 @@ class Namespace:
 
     def __init__(self, name: str, module: str) -> None:
         self.name = name
-        self.xp: Any = importlib.import_module(module)
+        self.xp: Any = import_module(module)
 
     def cast(self, array: Array, dtype: Any) -> Array:
         return array.astype(dtype, copy=False)
@@ -29,7 +28,7 @@ class Namespace:
 
     def result_dtype(self, name: str, array: Array) -> Any:
         """The array's float dtype. Integers count as float64."""
-        return _checks.floating(name, array.dtype.newbyteorder("="))
+        return _floating(name, array.dtype)
 
     def largest(self, dtype: Any) -> float:
         return _largest(dtype)
@@ -64,6 +63,11 @@ class _Jax(Namespace):
     def result_dtype(self, name: str, array: Array) -> Any:
         dtype = super().result_dtype(name, array)
         return self.xp.result_type(float) if dtype == FLOAT64 else dtype
+
+
+@cache
+def _floating(name: str, dtype: np.dtype) -> np.dtype:
+    return _checks.floating(name, dtype.newbyteorder("="))
 
 
 @cache
