@@ -63,21 +63,23 @@ def _device_route() -> Route:
     return route
 
 
-def _find_route(kind: type) -> Route:
+def _torch_route() -> Route:
     """`torch.compile` may be reading this. It follows import statements, but not `importlib`."""
+    from normkit.torch._route import route
+
+    return route
+
+
+@cache
+def _find_route(kind: type) -> Route:
     library = library_of(kind)
     if library == "PyTorch":
-        from normkit.torch._route import route as torch_route
-
-        return torch_route
+        return _torch_route()
     if library == "JAX":
         from normkit._jax import route as jax_route
 
         return jax_route
     return _host if library is None else _device_route()
-
-
-_known_route = cache(_find_route)
 
 
 class _Routes:
@@ -87,8 +89,8 @@ class _Routes:
         # A compiled graph that had looked into the cache would be discarded whenever that grew.
         torch = sys.modules.get("torch")
         if torch is not None and torch.compiler.is_dynamo_compiling():
-            return _find_route(kind)
-        return _known_route(kind)
+            return _torch_route() if issubclass(kind, torch.Tensor) else _host
+        return _find_route(kind)
 
 
 ROUTES = _Routes()

@@ -42,7 +42,8 @@ def convert(model: Model) -> Model:
     """
     for layer in _layers(model).values():
         if not isinstance(layer, NormkitLayer) and _obstacle(layer) is None:
-            layer.__class__ = _converted(type(layer))
+            kind: type = type(layer)
+            layer.__class__ = _converted(kind)
     return model
 
 

@@ -33,10 +33,10 @@ class NormkitNorm(torch.autograd.Function):
     def backward(ctx: Any, dy: Any, dtotal: Any = None) -> tuple[Any, ...]:
         if torch.compiler.is_dynamo_compiling():
             return torch.compiler.disable(NormkitNorm.backward)(ctx, dy, dtotal)
-        operation, mask, seed, given = ctx.rest
+        operation, mask, seed, (mean, var) = ctx.rest
         x, weight, stats, _ = ctx.saved_tensors
         if dy is None or torch.is_grad_enabled() or not kernels_take(dy, dtotal):
-            tape = _formulas.Tape(x, weight, mask, *given, seed)
+            tape = _formulas.Tape(x, weight, mask, mean, var, seed)
             return None, *_formulas.backward(operation.plan, tape, dy, dtotal)
         _, _, want_weight, want_bias, want_residual = ctx.needs_input_grad
         return None, *operation.backward(

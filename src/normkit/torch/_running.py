@@ -82,8 +82,9 @@ def update(fields: Tensor, mean: Tensor, var: Tensor, batches: Any, momentum: An
     if not of_batch:
         moments = over_examples(moments, unbiased=True)
     buffers = mean, var, batches
-    here = (None if buffer is None else buffer.to(fields.device) for buffer in buffers)
-    for buffer, value in zip(buffers, advance(*here, moments, momentum, of_batch), strict=True):
+    mean, var, batches = (b if b is None else b.to(fields.device) for b in buffers)
+    values = advance(mean, var, batches, moments, momentum, unbiased=of_batch)
+    for buffer, value in zip(buffers, values, strict=True):
         if buffer is not None:
             buffer.copy_(value)
 

@@ -47,7 +47,7 @@ class SyncBatchNorm(BatchNormLayer):
             self.register_parameter("bias", None)
         self.process_group = process_group
 
-    _check_input_dim = nn.SyncBatchNorm._check_input_dim
+    _check_input_dim: Any = nn.SyncBatchNorm._check_input_dim
     _check_non_zero_input_channels = nn.SyncBatchNorm._check_non_zero_input_channels
 
     def forward(self, input: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -136,9 +136,9 @@ class NormkitSyncBatchNorm(torch.autograd.Function):
                 means = sums / fields[0].clamp(min=1)
                 dx = operation.backward(saved, dense_dy, means=means, want_parameters=False).x
         # The parameters' gradients stay this rank's own: averaging them is the caller's job.
-        gradients = dx, dweight if want_weight else None, dbias if want_bias else None
+        gradients = [dx, dweight if want_weight else None, dbias if want_bias else None]
         if _context.needs_graph(x, weight, dy):
-            gradients = tuple(g if g is None else _Final.apply(g, x, weight, dy) for g in gradients)
+            gradients = [g if g is None else _Final.apply(g, x, weight, dy) for g in gradients]
         return *gradients, None, None, None
 
 

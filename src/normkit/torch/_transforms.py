@@ -93,7 +93,7 @@ class _Backward(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, u: Tensor) -> tuple[Any, ...]:
         g, x, valid = ctx.saved_tensors
-        _, pull_back = torch.func.vjp(lambda g, x: ctx.options.pull_back(g, x, valid), g, x)
+        pull_back = torch.func.vjp(lambda g, x: ctx.options.pull_back(g, x, valid), g, x)[1]
         return *pull_back(u), None, None
 
     @staticmethod

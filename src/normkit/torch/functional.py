@@ -41,7 +41,7 @@ def layer_norm(
 ) -> Tensor:
     """`torch.nn.functional.layer_norm`, over `axis` in place of the last axes if that is given."""
     if mask is None and axis is None and left_to_pytorch(input, weight):
-        return F.layer_norm(input, normalized_shape, weight, bias, eps)  # type: ignore[arg-type]
+        return F.layer_norm(input, normalized_shape, weight, bias, eps)
     norm = "layer_norm", _axes(input, normalized_shape, axis), 1, eps, 0.0
     x = autocast("layer_norm", input.contiguous() if axis is None else input)
     return route(norm, (x, weight, bias, mask, None, None, None, None), None, None, None, False)
@@ -58,7 +58,7 @@ def rms_norm(
 ) -> Tensor:
     """`torch.nn.functional.rms_norm`, over `axis` in place of the last axes if that is given."""
     if mask is None and axis is None and left_to_pytorch(input, weight):
-        return F.rms_norm(input, normalized_shape, weight, eps)  # type: ignore[arg-type]
+        return F.rms_norm(input, normalized_shape, weight, eps)
     if eps is None:  # the machine epsilon of the dtype that PyTorch computes in
         eps = 2.0**-52 if input.dtype == torch.float64 else 2.0**-23
     norm = "rms_norm", _axes(input, normalized_shape, axis), 1, eps, 0.0
