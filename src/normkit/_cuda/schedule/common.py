@@ -54,6 +54,14 @@ def power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
 
 
+def steps_each(units: int, steps: int, most: int, capacity: int) -> int:
+    """Split each unit's steps into parts of at most `most`, so that the parts fill whole waves."""
+    room = ceil_div(units * ceil_div(steps, most), capacity) * capacity
+    while room % units > room // 8:
+        room += capacity
+    return ceil_div(steps, room // units)
+
+
 def threads_of(teams: Teams) -> int:
     return teams.per_block * teams.size
 

@@ -10,7 +10,15 @@ from normkit._cuda.kernels import rows
 from normkit._cuda.kernels.arguments import CHAIN, Variant
 from normkit._cuda.kernels.teams import WARP, Divisor, Teams, shared_bytes
 from normkit._cuda.schedule import small
-from normkit._cuda.schedule.common import Job, Launch, Schedule, ceil_div, power_of_two, threads_of
+from normkit._cuda.schedule.common import (
+    Job,
+    Launch,
+    Schedule,
+    ceil_div,
+    power_of_two,
+    steps_each,
+    threads_of,
+)
 
 _ACROSS_LANES, _ACROSS_SPACING = 4, 8
 _FULL_SIZE = 512  # `Chip.big_block` on real hardware
@@ -122,11 +130,10 @@ def backward(job: Job) -> Schedule | None:
     else:
         sets, cells = layout.groups, ceil_div(layout.inner, variant.lanes)
 
-    # One wave of blocks, unless their two levels of sums would grow too long.
+    # As few blocks as fill the chip, unless their two levels of sums would grow too long.
     resident = max(variant.bounds[0] * chip.big_block // _FULL_SIZE // threads, 1)
-    wave = max(chip.multiprocessors * resident // sets, 1)
     batches = ceil_div(layout.statistics // (together * sets), teams.per_block)
-    steps = ceil_div(batches, wave * ceil_div(batches, wave * chip.chain * CHAIN))
+    steps = steps_each(sets, batches, chip.chain * CHAIN, chip.multiprocessors * resident)
     splits = ceil_div(batches, steps)
 
     mates = Teams.of(span, threads // span, threads) if span <= WARP else Teams.of(1, 1, threads)

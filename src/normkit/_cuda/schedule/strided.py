@@ -16,6 +16,7 @@ from normkit._cuda.schedule.common import (
     Schedule,
     ceil_div,
     power_of_two,
+    steps_each,
     threads_of,
 )
 
@@ -101,9 +102,7 @@ def _pass(job: Job, build: Any, view: _View, options: list[str], *arrays: str) -
     wanted = max(ceil_div(capacity, walks), ceil_div(count, chunks * chip.chain))
     size = min(power_of_two(min(wanted, ceil_div(count, chunks))), chip.walk_block // spacing)
     teams, tiles = chip.teams(spacing, size), ceil_div(count, chunks * size)
-    # Then walks are split until the last wave of blocks is full.
-    waves = ceil_div(walks * size * ceil_div(tiles, chip.chain), capacity)
-    steps = ceil_div(tiles, waves * capacity // (walks * size))
+    steps = steps_each(walks * size, tiles, chip.chain, capacity)
     splits = ceil_div(tiles, steps)
 
     walk = strided.Walk(
