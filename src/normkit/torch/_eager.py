@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from normkit._operation import Operation, Saved
-from normkit.torch import _context, _formulas
+from normkit.torch import _formulas
+from normkit.torch._context import direct, in_memory
 
 
 class NormkitNorm(torch.autograd.Function):
@@ -49,7 +50,7 @@ class NormkitNorm(torch.autograd.Function):
 
 
 def kernels_take(dy: Any, dtotal: Any) -> bool:
-    return _context.direct((dy, dtotal)) and _context.in_memory(dy) and _context.in_memory(dtotal)
+    return direct((dy, dtotal)) and in_memory(dy) and (dtotal is None or in_memory(dtotal))
 
 
 # `Function.apply` is this, after a few microseconds of looking for `torch.func` transforms.

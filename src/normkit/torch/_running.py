@@ -74,7 +74,7 @@ def _kernel_takes(fields: Tensor, mean: Tensor, var: Tensor, batches: Tensor | N
 
 
 @torch.no_grad()
-def update(fields: Tensor, mean: Tensor, var: Tensor, batches: Any, momentum: Any) -> None:
+def update(fields: Tensor, mean: Any, var: Any, batches: Any, momentum: Any) -> None:
     """`track` in PyTorch's own operations."""
     for name, buffer in (("running_mean", mean), ("running_var", var)):
         check_tensor(name, buffer, None if getattr(buffer, "is_mps", False) else fields.device)
