@@ -13,9 +13,9 @@ from normkit._cpu import parameters
 from normkit._cpu.bunch import Bunch, bunches
 from normkit._cpu.formulas import BIAS, WEIGHT, Run, Statistic
 from normkit._cpu.job import Job
-from normkit._cpu.schedule import SAMPLES
+from normkit._cpu.schedule import CHAIN, SAMPLES
 from normkit._cpu.settle import SAMPLE
-from normkit._cpu.sums import CHAIN, Term, plus, sum_runs
+from normkit._cpu.sums import Term, plus, sum_runs
 from normkit._cpu.unit import ChannelUnit
 from normkit._cpu.vector import (
     F64,
@@ -41,10 +41,10 @@ class Columns(ChannelUnit):
         self, part: Value, bunched: Value, hidden: Callable[..., None], sampling: Value
     ) -> Iterator[Bunch]:
         job = self.job
-        whole_rows, row_length = job.outer // job.fold, job.groups * self.span
+        whole_rows, row_length = job.outer // job.fold, job.groups * self.lane_span
         first, step = part * job.part_rows, where(sampling, job.sample_step, 1) * job.fold
         stop = where(sampling, SAMPLES, first + job.part_rows)
-        column = self.group * self.span
+        column = self.group * self.lane_span
         origin = Run(
             job,
             self.example * job.outer * row_length + column,

@@ -67,6 +67,9 @@ class Pointer:
             kind = ir.VectorType(self._stored, LANES)
             name = f"llvm.masked.load.{type_name(kind)}.p0"
             raw = Value(call(name, kind, place, I32(size), at.active.ir, kind(None)))
+            if raw.is_float:
+                # Or LLVM folds the load into a masked FMA, and unfolds it again without the mask.
+                raw = Value(call(f"llvm.arithmetic.fence.{type_name(kind)}", kind, raw.ir))
         else:
             raw = Value(builder().load(place, align=size))
         return (halves.widen(raw, self.dtype) if self._stored == I16 else raw).to(self.kind)

@@ -14,9 +14,9 @@ from normkit._cpu.vector import (
     Lanes,
     Value,
     any_lane,
+    either,
     loop,
     minimum,
-    short_vectors,
     vectors,
     when,
     where,
@@ -88,14 +88,21 @@ def finish(job: Job, chunk: Value, thread: Value) -> None:
     length = minimum(job.channels - start, CHUNK)
     for field in loop(0, 2):
         address = where(field == 0, job.dbias, job.dweight)
+        code = where(field == 0, job.bias_code, job.weight_code)
         totals = slot(job, field, 0).shifted(start)
+        chains = Pointer.at(scratch(job) + job.shared_bytes + job.chains, job.variant.compute)
+        sums = Totals.local(CHUNK, job.real).sums
         with when(address != 0):
-            for at in vectors(length):
-                total = sum_slices(totals, at, job.slots, 2 * job.slot_pitch, job.real)
-                totals.sums[at] = total
-                job.raise_flag("huge", any_lane(~(abs(total) < math.inf)))
-            for target in typed(
-                address, where(field == 0, job.bias_code, job.weight_code), job.real
+            for one_chain in (
+                either(job.one_chain != 0) if job.variant.family == "rows" else [False]
             ):
-                for at in short_vectors(length):
-                    (target + start)[at] = totals.sums[at]
+                for at in vectors(length):
+                    if one_chain:
+                        total = (chains + field * job.lanes_pitch + start)[at]
+                    else:
+                        total = sum_slices(totals, at, job.slots, 2 * job.slot_pitch, job.real)
+                    sums[at.whole] = total
+                    job.raise_flag("huge", any_lane(~(abs(total) < math.inf)))
+            for target in typed(address, code, job.real):
+                for at in vectors(length):
+                    (target + start)[at] = sums[at]

@@ -36,7 +36,7 @@ def forward(job: Any) -> int:
 
 def backward(job: Any) -> int:
     convert(job)
-    tasks = job.slots * job.owners
+    tasks = job.slots * job.slot_tasks
     share(job.team, 1 if job.split else job.threads, tasks, _backward_units, (job,))
     if job.dweight | job.dbias:
         threads = job.threads if job.slots * job.channels > 32 * CHUNK else 1
@@ -64,18 +64,18 @@ def _forward_unit(job: Any, unit: int, worker: int) -> None:
 
 @njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)
 def _backward_units(job: Any, task: int, worker: int) -> None:
-    """The units that add to one slot and have the same channels, in order."""
+    """The units that add to one slot, in order: all of them, or those with the same channels."""
     threads = job.threads if job.split else 1
     reach = job.slot_units * job.owners
-    unit = task // job.owners * reach + task % job.owners
-    stop = min(unit + reach, job.units)
+    start = task // job.slot_tasks * reach
+    unit, stop = start + task % job.slot_tasks, min(start + reach, job.units)
     while unit < stop:
         _restore(job, unit, worker)
         share(job.team, threads, job.parts, _sum_gradients, (job, unit, worker))
         _average_gradients(job, unit, worker)
         if job.dx:
             revisit(job.team, threads, job.parts, _differentiate, (job, unit, worker))
-        unit += job.owners
+        unit += job.slot_tasks
 
 
 def _unit(job: Job, unit: Value, worker: Value) -> Unit:

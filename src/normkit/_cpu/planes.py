@@ -11,7 +11,7 @@ from normkit._cpu.machine import LANES
 from normkit._cpu.schedule import SAMPLES
 from normkit._cpu.settle import SAMPLE
 from normkit._cpu.unit import ChannelUnit
-from normkit._cpu.vector import Cell, Value, loop, minimum, when
+from normkit._cpu.vector import Cell, Value, constant, loop, minimum, when, where
 
 
 class Planes(ChannelUnit):
@@ -24,42 +24,41 @@ class Planes(ChannelUnit):
     def _bunches(
         self, part: Value, writing: bool = False, sampling: Value | None = None
     ) -> Iterator[Bunch]:
-        """The part's runs, numbered by their channel within the unit."""
+        """The part's runs, numbered by their sum within the unit."""
         job = self.job
+        join = constant(1) if writing else job.join
+        run_length, part_length = job.inner * join, job.part_length * join
+        statistics = self.lanes if writing else self.summing_table
         cuts = (job.inner + job.part_length - 1) // job.part_length
-        first, start = part // cuts * job.part_rows, part % cuts * job.part_length
-        rows = Cell(minimum(job.outer - first, job.part_rows))
-        if sampling is not None:
-            with when(sampling):
-                rows.value = SAMPLES
-        for number in loop(0, rows.value):
-            row, begin, most = Cell(first + number), Cell(start), Cell(job.part_length)
+        first, start = part // cuts * job.part_rows, part % cuts * part_length
+        rows = minimum(job.outer - first, job.part_rows)
+        for number in loop(0, rows if sampling is None else where(sampling, SAMPLES, rows)):
+            row, begin, most = Cell(first + number), Cell(start), Cell(part_length)
             if sampling is not None:
                 with when(sampling):
                     place = number * job.sample_step + job.sample_step // 2
-                    row.value, begin.value, most.value = (
-                        place // job.inner,
-                        place % job.inner,
-                        LANES,
-                    )
-            length = minimum(job.inner - begin.value, most.value)
+                    row.value, begin.value = place // job.inner, place % job.inner * join
+                    most.value = LANES
+            plane = (self.example * job.outer + row.value) * job.channels + self.channel
             origin = Run(
                 job,
-                ((self.example * job.outer + row.value) * job.channels + self.channel) * job.inner
-                + begin.value,
+                plane * job.inner + begin.value,
                 self.example * job.mask_batch
                 + row.value * job.mask_outer
                 + self.channel * job.mask_channel
                 + begin.value * int(job.variant.masks_elements),
             )
 
-            def locate(channel: Value, origin: Run = origin) -> tuple[Run, Statistic]:
-                run = origin.shifted(channel * job.inner, channel * job.mask_channel)
-                return run, Statistic.read(self.lanes, channel)
+            def locate(index: Value, origin: Run = origin) -> tuple[Run, Statistic]:
+                run = origin.shifted(index * run_length, index * job.mask_channel)
+                return run, Statistic.read(statistics, index)
 
-            bunched = None if writing else job.sum_bunched
-            hidden = Bunch.clear if writing else lambda _: None
-            yield from bunches(job, (0, self.width), length, bunched, locate, hidden)
+            length = minimum(run_length - begin.value, most.value)
+            if writing:
+                yield from bunches(job, (0, self.width), length, None, locate, Bunch.clear)
+            else:
+                numbers = 0, self.count * self.span
+                yield from bunches(job, numbers, length, job.sum_bunched, locate, lambda _: None)
 
     def _each(self, bunch: Bunch, row: int) -> list[Value]:
         return [self.lanes.row(row)[bunch.first + index] for index in range(len(bunch.runs))]

@@ -10,7 +10,8 @@ from normkit._cpu import parameters
 from normkit._cpu.bunch import Bunch, bunches
 from normkit._cpu.formulas import AddedRun, Run, Statistic
 from normkit._cpu.memory import Pointer
-from normkit._cpu.sums import CHAIN, Term, sum_runs
+from normkit._cpu.schedule import CHAIN
+from normkit._cpu.sums import Term, sum_runs
 from normkit._cpu.unit import Unit
 from normkit._cpu.vector import (
     Lanes,
@@ -100,7 +101,8 @@ class Rows(Unit):
             for start in loop(0, self.count, CHAIN):
                 stop = minimum(start + CHAIN, self.count)
                 self._sum_rows(part, start, stop, recent)
-                with when(((before + stop) % CHAIN == 0) | (stop == rows_left)):
+                due = ((before + stop) % CHAIN == 0) | (stop == rows_left)
+                with when(due & (job.one_chain == 0)):
                     for at in vectors(length):
                         for slot, chain in zip(slots, recent, strict=True):
                             slot.add(at, chain[at], before + stop <= CHAIN)

@@ -18,6 +18,7 @@ from normkit import _dropout
 from normkit._backend import FLOAT64, FLOAT_NAMES, Layout, Problem
 from normkit._cpu.machine import L1, L2, LANES, LAST_LEVEL, LINE
 
+CHAIN = 16  # terms that may be added in a row in the compute type
 SEGMENT = 16384  # elements in a part of a long row; an absent parameter is a constant this long
 SAMPLES = 32  # rows or places that give the first pivot, where a second pass would be dear
 _STRIPS = (1024, 512, 256, 128)  # columns in a unit; narrower ones defeat the hardware's prefetch
@@ -69,6 +70,7 @@ class Settings:
     tile: int = 1  # statistics in a unit
     tiles: int = 1  # units side by side along the groups
     sums: int = 1  # sums of each kind in a unit
+    join: int = 1  # channels that the plane family sums as one run
     fold: int = 1  # rows that the column family treats as one
     parts: int = 1
     part_rows: int = 1  # the size of a part along the outer axis ...
@@ -77,6 +79,8 @@ class Settings:
     units: int = 1
     owners: int = 1  # consecutive units that have no channel in common
     slots: int = 1
+    slot_tasks: int = 1  # 1, or one for each owner
+    one_chain: int = 0  # so few rows that their parameter gradients need no slot
     slot_units: int = 1  # that each owner adds to a slot
 
     sum_ahead: int = 0  # how far to prefetch, in elements, while summing and while writing
@@ -147,9 +151,10 @@ def schedule(problem: Problem, forward: bool) -> tuple[Variant, Settings]:
         family = "across" if layout.weight_on_outer else "columns"
         masks_elements = any(mask[2:])
         foldable = family == "columns" and (problem.mask is None or (masks_elements and mask[1]))
-        _cut_columns(s, read, 4.5 * total / problem.dtype.itemsize, bool(foldable))
+        _cut_columns(s, read, problem.dtype.itemsize, total, bool(foldable))
     else:
         family, masks_elements = "planes", mask[4] != 0
+        s.join = s.depth if forward and not any(mask[2:]) else 1
         _cut_planes(s, read)
 
     size = layout.size * problem.dtype.itemsize
@@ -169,8 +174,12 @@ def schedule(problem: Problem, forward: bool) -> tuple[Variant, Settings]:
     if sums_parameters:
         affordable = max(_SCRATCH_SHARE * size, min(size, 2**20) / 8) / (2 * s.channels * total)
         slots = min(rounds, _power_of_two(min(max(affordable, 2), layout.size / _PART), 128))
-    s.slot_units = ceiling(rounds, slots)
+    s.one_chain = family == "rows" and sums_parameters and s.groups == 1 and s.batch <= CHAIN
+    s.slot_units = rounds if s.one_chain else ceiling(rounds, slots)
     s.slots = ceiling(rounds, s.slot_units)
+    # A task for each owner gives more threads work, but skips through memory.
+    skips = s.outer * s.tile * s.depth * s.inner * problem.dtype.itemsize < L1 / 4
+    s.slot_tasks = 1 if s.slots >= (4 if skips else 64) and sums_parameters else s.owners
     _lay_out_scratch(s, family, problem.compute, sums_parameters)
     variant = Variant(family, forward, problem.dtype, problem.compute, masks_elements, problem.add)
     return variant, s
@@ -189,7 +198,7 @@ def _cut_rows(s: Settings, read: int) -> None:
 
 def _cut_planes(s: Settings, read: int) -> None:
     plane, reach = s.depth * s.inner, s.outer * s.depth * s.inner
-    s.tile = min(s.groups, _power_of_two(min(L1 / 4 / plane, L2 / 4 / reach) / read, 64))
+    s.tile = min(s.groups, _power_of_two(min(L1 / 2 / plane, L2 / 4 / reach) / read, 64))
     s.tiles, s.sums = ceiling(s.groups, s.tile), s.tile * s.depth
     s.units = s.batch * s.tiles
     parts = _power_of_two(min(reach / _PART, s.outer * s.inner / 512), _MOST_PARTS)
@@ -200,14 +209,17 @@ def _cut_planes(s: Settings, read: int) -> None:
     if reach * read > L2 / 2 and s.outer * s.inner > 64 * SAMPLES * LANES:
         s.sample_step = _sample_step(s.outer * s.inner)
     s.write_ahead = s.tile * plane if reach * read < L2 / 2 else 1024
-    s.sum_bunched = s.inner < _SHORT
+    s.sum_bunched = s.inner * s.join < _SHORT
 
 
-def _cut_columns(s: Settings, read: int, sum_rows: float, foldable: bool) -> None:
-    """`sum_rows` is how many rows of x take as much memory as a part's sums."""
+def _cut_columns(s: Settings, read: int, itemsize: int, total: int, foldable: bool) -> None:
+    sum_rows = 4.5 * total / itemsize  # rows of x that take as much memory as a part's sums
     span = s.depth * s.inner
     width = s.groups * span
-    strip = next((n for n in _STRIPS if s.outer * n * read <= L2 / 2), _STRIPS[0])
+    # Two units cost threads less than the two passes over one.
+    widest = max(width * s.batch // 2, _STRIPS[-1])
+    fitting = (n for n in _STRIPS if n <= widest and s.outer * n * read <= L2 / 2)
+    strip = next(fitting, _STRIPS[0])
     s.tiles = ceiling(s.groups, max(strip // span, 1))
     s.tile = min(s.groups, _padded(ceiling(s.groups, s.tiles), LANES // math.gcd(span, LANES)))
     if s.tile * span > 2 * strip:
@@ -215,9 +227,10 @@ def _cut_columns(s: Settings, read: int, sum_rows: float, foldable: bool) -> Non
     s.tiles, s.sums = ceiling(s.groups, s.tile), s.tile * span
     s.units = s.batch * s.tiles
     if foldable and s.tiles == 1:  # narrow rows are folded until they fill whole vectors
-        fold = LANES // math.gcd(width, LANES)
+        whole = max(LANES, LINE // itemsize)
+        fold = whole // math.gcd(width, whole)
         fold *= max(min(_STRIPS[-2] // (width * fold), s.outer // (64 * fold)), 1)
-        s.fold = fold if width * fold <= 1024 and s.outer >= 16 * fold else 1
+        s.fold = fold if width * fold * itemsize <= 4096 and s.outer >= 16 * fold else 1
     rows = ceiling(s.outer, s.fold)
     most = min(s.outer * s.sums / _PART, max(rows * _SCRATCH_SHARE / sum_rows, 4 / s.units))
     s.part_rows = _padded(ceiling(rows, _power_of_two(most, _MOST_PARTS)), 16)
@@ -245,19 +258,23 @@ def _lay_out_scratch(s: Settings, family: str, compute: np.dtype, sums_parameter
     s.weight_copy = place(s.channels * real * (s.weight_code in converted))
     s.bias_copy = place(s.channels * real * (s.bias_code in converted))
     s.slot_pitch = _padded(s.channels)
-    s.slot_totals = place(2 * s.slots * s.slot_pitch * total * sums_parameters)
+    s.slot_totals = place(
+        2 * s.slots * s.slot_pitch * total * (sums_parameters and not s.one_chain)
+    )
     s.shared_bytes, end = end, 0
 
-    s.table_pitch = _padded(s.tile)
+    s.table_pitch = _padded(s.tile) + LANES
     s.sums_pitch = s.sums if s.fold > 1 else _padded(s.sums)
-    s.table = place(7 * s.table_pitch * real)
+    s.table = s.lanes = place(9 * s.table_pitch * real)
     s.merged = place(3 * _padded(s.sums) * FLOAT64.itemsize)
     if family == "rows":  # dweight and dbias of the last few rows
         s.lanes_pitch = _padded(s.depth) + LANES
         s.chains = place(2 * s.lanes_pitch * real * sums_parameters)
     else:
-        s.lanes_pitch = _padded(s.sums * s.fold) + LANES
-        s.lanes = place(9 * s.lanes_pitch * real)
+        s.lanes_pitch = s.table_pitch
+        if s.sums * s.fold > s.tile:  # or else the table serves as it is
+            s.lanes_pitch = _padded(s.sums * s.fold) + LANES
+            s.lanes = place(9 * s.lanes_pitch * real)
         s.chains = place(3 * s.parts * s.lanes_pitch * real * (family != "planes"))
     s.partial = place(3 * s.parts * s.fold * s.sums_pitch * total)  # last, so that it can grow
     s.worker_bytes = end + 2 * LINE  # the neighbour's lines are prefetched in pairs

@@ -15,6 +15,7 @@ from numba.core import cgutils
 from normkit._backend import FLOAT64
 from normkit._cpu.machine import LANES
 from normkit._cpu.memory import Pointer
+from normkit._cpu.schedule import CHAIN
 from normkit._cpu.vector import (
     F64,
     Cell,
@@ -22,6 +23,7 @@ from normkit._cpu.vector import (
     Value,
     builder,
     constant,
+    either,
     fma,
     lane_sums,
     loop,
@@ -31,7 +33,6 @@ from normkit._cpu.vector import (
     where,
 )
 
-CHAIN = 16
 _LINKS = 4  # chains that are added up before a sum leaves the vector registers
 # A term is a value, or two to be multiplied without rounding.
 Term: TypeAlias = Value | tuple[Value, Value]
@@ -105,18 +106,29 @@ def sum_runs(
     runs, fields = shape
     totals = [Totals.local(runs, kind) for _ in range(fields)]
     each = Lanes(constant(0), width=runs)
-    for total in totals:
-        total.set(each, 0)
     link, block = CHAIN * LANES, _LINKS * CHAIN * LANES
-    for first in loop(0, length, block):
-        links = Chains(runs * fields, kind)
-        for start in loop(first, minimum(first + block, length), link):
-            chains = Chains(runs * fields, kind)
-            for at in vectors(minimum(length - start, link)):
-                chains.add(terms(at.shifted(start)))
-            links.add(chains.values)
-        for field, total in enumerate(totals):
-            total.add(each, lane_sums(links.values[field::fields]))
+
+    def chain(start: Any, size: Value) -> list[Value]:
+        chains = Chains(runs * fields, kind)
+        for at in vectors(size):
+            chains.add(terms(at.shifted(start)))
+        return chains.values
+
+    # A short run gives the same bits either way, but spends half its time on the outer loops.
+    for short in either(length <= link) if runs > 1 else [False]:
+        if short:
+            sums = chain(0, length)
+            for field, total in enumerate(totals):
+                total.set(each, lane_sums(sums[field::fields]))
+            continue
+        for total in totals:
+            total.set(each, 0)
+        for first in loop(0, length, block):
+            links = Chains(runs * fields, kind)
+            for start in loop(first, minimum(first + block, length), link):
+                links.add(chain(start, minimum(length - start, link)))
+            for field, total in enumerate(totals):
+                total.add(each, lane_sums(links.values[field::fields]))
     return [total.get(each) for total in totals]
 
 

@@ -214,15 +214,27 @@ class ChannelUnit(Unit):
 
     def __init__(self, job: Job, number: Value, worker: Value, channel_span: Any) -> None:
         super().__init__(job, number, worker)
-        self.span, self.channel_span = job.depth * channel_span, channel_span
-        self.width = self.count * self.span
+        self.channel_span, self.lane_span = channel_span, job.depth * channel_span
+        self.span = where(job.join > 1, 1, self.lane_span)
+        self.width = self.count * self.lane_span
+
+    @property
+    def summing_table(self) -> Table:
+        """The table with an entry for each sum."""
+        joined, first = self.job.join > 1, self.table.first
+        address = where(joined, first.address, self.lanes.first.address)
+        return Table(
+            Pointer.at(address, first.dtype), where(joined, self.table.pitch, self.lanes.pitch)
+        )
 
     def refresh(self, *rows: int) -> None:
-        for row in loop(rows[0], rows[-1] + 1):
-            self._widen(
-                row, lambda index, row=row: self.table.row(row) + index, self.count, self.span
-            )
-        if MEAN_G in rows or (RSTD in rows and self.job.variant.forward):
+        job = self.job
+        needed = job.lanes != job.table
+        with when(needed & (job.join == 1) if rows == (SCALE, PIVOT) else needed):
+            for row in loop(rows[0], rows[-1] + 1):
+                source = self.table.row(row)
+                self._widen(row, source.__add__, self.count, self.lane_span)
+        if MEAN_G in rows or (RSTD in rows and job.variant.forward):
             self.load_parameters()
 
     def load_parameters(self) -> None:

@@ -1,0 +1,71 @@
+"""Kernels touch nothing past the end of an array. A fault here kills the test process."""
+
+import ctypes
+import math
+import mmap
+import sys
+
+import numpy as np
+import pytest
+
+from normkit._cpu import buffers, kernels, schedule
+from normkit._cpu.host import HOST
+from tests.contract.backends import Cpu
+from tests.contract.cases import add_mask, call, draw, every
+
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
+
+
+def guarded(shape, dtype, strides):
+    """A dense array that ends where an unreadable page begins."""
+    size = math.prod(shape) * dtype.itemsize
+    room = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = mmap.mmap(-1, room + mmap.PAGESIZE)
+    memory.write(b"\xff" * room)
+    guard = ctypes.c_void_p(np.frombuffer(memory, np.uint8).ctypes.data + room)
+    assert ctypes.CDLL(None).mprotect(guard, mmap.PAGESIZE, 0) == 0
+    return np.ndarray(shape, dtype, memory, room - size, strides)
+
+
+class Guarded(Cpu):
+    def put(self, array):
+        copy = guarded(array.shape, array.dtype, None)
+        copy[...] = array
+        return copy
+
+
+@pytest.mark.parametrize("small_caches", [False, True])
+@pytest.mark.parametrize("mask", [None, "positions", "elements"])
+@pytest.mark.parametrize("dtype", ["float32", "float64", "bfloat16"])
+@every(
+    [
+        call("layer", 8, 3),
+        call("layer", 21, 301),
+        call("add_layer", 8, 5, dropout=0.5, seed=1),
+        call("add_rms", 21, 301),
+        call("layer", 2, 8, 3, axis=1),
+        call("layer", 2, 40, 301, axis=1),
+        call("batch", 8, 3),
+        call("batch", 2501, 3),
+        call("batch", 70, 1101),
+        call("batch", 3, 8, 5),
+        call("batch", 3, 8, 5, given=True),
+        call("batch", 6, 2, 6001),
+        call("group", 2, 24, 3, groups=4),
+        call("group", 2, 4, 5001, groups=2),
+        call("group", 2, 300, 21, groups=3, channel_axis=-1),
+    ]
+)
+def test_arrays_that_end_at_an_unreadable_page(call, dtype, mask, small_caches, monkeypatch):
+    """Small caches reach the parts, samples and streaming stores that large arrays do."""
+    monkeypatch.setattr(HOST, "operations", {})
+    monkeypatch.setattr(kernels, "STACK_SCRATCH", 0)
+    monkeypatch.setattr(buffers, "allocator", lambda *form: lambda: guarded(*form))
+    if small_caches:
+        sizes = {"L1": 1024, "L2": 4096, "LAST_LEVEL": 1, "_PART": 512, "SEGMENT": 192}
+        for name, size in sizes.items():
+            monkeypatch.setattr(schedule, name, size)
+    case = draw(call, dtype, mean=3)
+    if mask:
+        add_mask(case, mask)
+    case.check(Guarded())
