@@ -71,6 +71,7 @@ nav:
       - changelog.md
 
 markdown_extensions:
+  - admonition
   - attr_list
   - md_in_html
   - toc:

@@ -12,6 +12,7 @@ import speed
 import translations
 import vendor
 from language import Language
+from mkdocs.exceptions import PluginError
 from mkdocs.plugins import CombinedEvent, event_priority
 from mkdocs.utils import get_relative_url
 
@@ -47,9 +48,10 @@ def on_config(config):
 
 
 def on_pre_build(config):
-    if locale(config) == "en":
-        for fault in translations.faults():
-            log.warning(fault)
+    if locale(config) == "en" and (faults := "\n".join(translations.faults())):
+        if config.strict:
+            raise PluginError(faults)
+        log.warning(faults)
 
 
 def on_page_markdown(markdown, page, config, files):

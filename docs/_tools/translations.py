@@ -45,6 +45,10 @@ def public_docstrings(package):
             for key, inner in member.members.items():
                 if not inner.is_alias and (key == "__call__" or not key.startswith("_")):
                     visit(f"{name}.{key}", inner)
+        for key, inherited in member.inherited_members.items():
+            # A private base class has no entry of its own to show its methods.
+            if not key.startswith("_") and inherited.final_target.parent.name.startswith("_"):
+                visit(f"{name}.{key}", inherited.final_target)
 
     for module in (package, package["torch"]):
         for name in map(str, module.exports):

@@ -25,4 +25,5 @@ def draw(axes, chart, translate=str):
         axes.yaxis.set_major_formatter("{x:g}")
         axes.tick_params(axis="y", which="minor", labelleft=False)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2, frameon=False, borderaxespad=0)
+    spacing = {"handlelength": 1.2, "handletextpad": 0.5, "columnspacing": 1}
+    axes.legend(loc="lower right", bbox_to_anchor=(1.04, 1), ncols=2, frameon=False, **spacing)

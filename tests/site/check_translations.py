@@ -1,5 +1,6 @@
 """The check that fails the site's build finds each kind of fault in a translation."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -56,4 +57,4 @@ def test_the_build_fails_on_a_missing_translation(clone):
     command = [sys.executable, "-m", "mkdocs", "build"]
     done = subprocess.run(command, cwd=clone, capture_output=True, text=True)
     assert done.returncode
-    assert "WARNING -  docs/de/glossary.md is missing" in done.stderr
+    assert re.search("ERROR +- +docs/de/glossary.md is missing", done.stderr)
