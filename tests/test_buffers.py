@@ -63,7 +63,7 @@ def test_results_are_ordinary_arrays():
 
 
 def test_idle_memory_is_capped(monkeypatch):
-    monkeypatch.setattr(buffers, "MOST_IDLE", 4 * X.nbytes)
+    monkeypatch.setattr(buffers, "MOST_BYTES", 4 * X.nbytes)
     results = [nk.layer_norm(X) for _ in range(10)]
     del results
     assert nk.release_memory() == 4 * X.nbytes

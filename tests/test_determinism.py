@@ -6,7 +6,7 @@ import pytest
 import normkit as nk
 from normkit._cpu import kernels
 from normkit._cpu.host import HOST
-from normkit._cpu.threads import THREADS
+from normkit._cpu.threads import _Threads
 from tests.contract.backends import BACKENDS
 from tests.contract.cases import call, draw
 
@@ -29,11 +29,14 @@ from tests.contract.cases import call, draw
 )
 def test_any_number_of_threads_gives_the_same_bits(shaped, monkeypatch):
     # Numba runs more logical threads than it has real ones in turn.
-    monkeypatch.setattr(THREADS, "pay", lambda *_: THREADS.usable)
+    threads_at_once = _Threads()
+    threads_at_once.claim(1, 1)
+    monkeypatch.setattr(threads_at_once, "claim", lambda *_: threads_at_once.usable)
+    monkeypatch.setattr(kernels, "THREADS", threads_at_once)
     sharing, case, backend = kernels.sharing, draw(shaped, mean=3), BACKENDS["cpu"]()
-    monkeypatch.setattr(THREADS, "cap", 1)
+    monkeypatch.setattr(threads_at_once, "cap", 1)
     expected = case.check(backend)
-    monkeypatch.setattr(THREADS, "cap", 2)
+    monkeypatch.setattr(threads_at_once, "cap", 2)
     for threads in (2, 3, 7, 64):
         for split in (False, True):
 

@@ -109,6 +109,9 @@ class Operation:
         self._gradient_stages: dict[Hashable, tuple[_Stage, bool]] = {}
         self._fitting_outs: dict[Hashable, bool] = {}
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Operation, (self.arrays, self.plan)
+
     def forward(
         self, inputs: tuple[Array, ...], out: Array = None, seed: Any = None, keep: bool = False
     ) -> Any:
@@ -171,15 +174,16 @@ class Operation:
     ) -> Gradients:
         """`means`, and `want_x=False`, are for given statistics only: see `Kernels.backward`."""
         arrays, plan = self.arrays, self.plan
-        x, weight, mask = saved.x, saved.weight, saved.mask
-        # The saved arrays are part of the key, as their owner may have reshaped them since.
-        known = self._gradient_stages.get(arrays.fingerprint((dy, dtotal, x, weight, mask)))
+        x, weight, mask, stats = saved.x, saved.weight, saved.mask, saved.stats
+        # The saved arrays are part of the key, as their owner may have changed their form since.
+        known = self._gradient_stages.get(arrays.fingerprint((dy, dtotal, x, weight, mask, stats)))
         if known is None:
             dy, dtotal, known = self._check_gradients(saved, dy, dtotal)
         stage, direct = known
         if not direct:
             dy, dtotal, x = (self._as(array, stage.form) for array in (dy, dtotal, x))
             weight, mask = self._as(weight, plan.forms[1]), self._staged_mask(mask)
+            stats = self._as(stats, plan.stats)
 
         dx = stage.new() if want_x else None
         dresidual = stage.new() if self._add and want_residual else None
@@ -187,7 +191,7 @@ class Operation:
         if want_parameters:
             dweight = self._new_dweight and self._new_dweight()
             dbias = self._new_dbias and self._new_dbias()
-        buffers = dy, x, weight, mask, saved.stats, dtotal, means, dx, dresidual, dweight, dbias
+        buffers = dy, x, weight, mask, stats, dtotal, means, dx, dresidual, dweight, dbias
         stage.kernels.backward(arrays, buffers, saved.seed)
         if not direct:
             dx, dresidual = self._as(dx, plan.y), self._as(dresidual, plan.residual_gradient)
@@ -217,10 +221,28 @@ class Operation:
             stage = _Stage(arrays, replace(plan.problem, dtype=dtype), form)
         results = [form for form in (plan.y, plan.residual_gradient) if form]
         direct = self._direct and all(fits(f, stage.form) for f in (*forms.values(), *results))
-        key = arrays.fingerprint((dy, dtotal, saved.x, saved.weight, saved.mask))
+        direct = (0 in plan.y.shape or self._check_saved(saved)) and direct
+        key = arrays.fingerprint((dy, dtotal, saved.x, saved.weight, saved.mask, saved.stats))
         if key is not None:
             _remember(self._gradient_stages, key, (stage, direct))
         return dy, dtotal, (stage, direct)
+
+    def _check_saved(self, saved: Saved) -> bool:
+        """Whether the saved weight and statistics are still in the form that kernels need."""
+        arrays, plan, unchanged = self.arrays, self.plan, True
+        for name, array, form in (
+            ("the saved weight", saved.weight, plan.forms[1]),
+            ("the saved statistics", saved.stats, plan.stats),
+            ("the saved mask", saved.mask, plan.mask),
+        ):
+            if form is not None:
+                _checks.shape(name, arrays.form(array), form.shape, "as in the forward call")
+                unchanged &= fits(arrays.form(array), form)
+        if plan.mask and not plan.copied[MASK] and not fits(arrays.form(saved.mask), plan.mask):
+            raise ValueError(
+                "the saved mask has changed its strides or dtype since the forward call"
+            )
+        return unchanged
 
     def target(self, out: Any, inputs: tuple[Array, ...], keep: bool) -> tuple[Array, bool]:
         """`out` as an array, and whether kernels may write straight to it."""

@@ -28,6 +28,7 @@ class Plan:
     order: tuple[int, ...]  # of x's axes, as kernels see them
     forms: tuple[Form | None, ...]  # what kernels need each input to be
     copied: tuple[bool, ...]  # the inputs that are not so already
+    mask: Form | None  # as it came
     mask_shape: tuple[int, ...] | None  # at x's rank
     work: Form  # of x and every array of its size, as kernels see them
     y: Form  # and of x's gradient
@@ -89,6 +90,7 @@ def make_plan(norm: Norm, inputs: tuple[Form | None, ...]) -> Plan:
         order=arrangement.order,
         forms=tuple(forms[key] if key in named else None for key in INPUTS),
         copied=tuple(copied.get(key, False) for key in INPUTS),
+        mask=mask,
         mask_shape=mask_shape,
         work=work,
         y=dense(x.shape, dtypes["x"], own_order),

@@ -1,8 +1,10 @@
 """Programs that normkit must not harm. Each runs in a process of its own: `scenarios.py NAME`."""
 
+import contextlib
 import ctypes
 import multiprocessing
 import os
+import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -80,6 +82,22 @@ def fork_during_a_compile():
     with multiprocessing.get_context("fork").Pool(1) as pool:
         forked.set()
         assert pool.map(normalize, [0]) == [normalize()]
+
+
+def interrupts():
+    """A signal that arrives during a kernel must not be raised in a finalizer, and so be lost."""
+    import normkit as nk
+
+    lost = []
+    sys.unraisablehook = lost.append
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    nk.batch_norm(X)
+    for _ in range(20):
+        with contextlib.suppress(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, 0.003)
+            while not lost:
+                nk.batch_norm(X)
+    assert not lost
 
 
 class Normalized:

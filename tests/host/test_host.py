@@ -37,6 +37,7 @@ def python(*arguments, **environment):
         ("imported_after_a_fork", "omp"),
         ("fork_during_a_compile", "omp"),
         ("thread_cap", "omp"),
+        ("interrupts", "omp"),
     ],
 )
 def test_scenario(scenario, layer):
@@ -86,12 +87,20 @@ def test_the_self_check():
 
 def test_threads_rest_after_stalls_but_not_after_one():
     threads = _Threads()
-    threads.usable, work, stall = True, 2e-4, 8e-3
+    threads.usable, threads.address, work, stall = True, 1, 2e-4, 8e-3
     threads.account(100, stall, work)
-    assert threads.pay(100.001, work)
+    assert threads.claim(100.001, work)
     threads.account(100.01, stall, work)
-    assert not threads.pay(100.011, work)
-    assert threads.pay(101, work)
+    assert not threads.claim(100.011, work)
+    assert threads.claim(101, work)
+
+
+def test_a_claim_that_an_interrupt_left_standing_expires():
+    threads = _Threads()
+    threads.usable, threads.address = True, 1
+    assert threads.claim(100, 0.01)
+    assert not threads.claim(100.001, 0.01)
+    assert threads.claim(101, 0.01)
 
 
 @pytest.mark.parametrize(("count", "error"), [(0, ValueError), (1.0, TypeError), (None, TypeError)])

@@ -179,22 +179,15 @@ def test_out_counts_as_a_change_in_place(device, way):
 def test_set_num_threads_is_followed(monkeypatch):
     from normkit._cpu.threads import THREADS
 
-    class Lock:
-        asked = False
-
-        def acquire(self, blocking):
-            self.asked = True
-            return False
-
+    claims = []
     monkeypatch.setattr(THREADS, "cap", 2)
-    monkeypatch.setattr(THREADS, "usable", True)
+    monkeypatch.setattr(THREADS, "claim", lambda *arguments: claims.append(arguments))
     before = torch.get_num_threads()
     try:
         for count in (1, 2):
-            monkeypatch.setattr(THREADS, "lock", Lock())
             torch.set_num_threads(count)
             nk.layer_norm(to_tensor(np.ones((512, 768), np.float32)))
-            assert THREADS.lock.asked == (count > 1)
+            assert len(claims) == count - 1
     finally:
         torch.set_num_threads(before)
 

@@ -1,65 +1,105 @@
 """Recycles the memory of large results, because page faults cost more than the arithmetic.
 
-An array's base is a lease on a block. Every view keeps the lease alive, and its death returns the
-block. That can happen in any thread and inside any other function here, so nothing takes a lock.
+A block is lent to an owner, such as the base of an array, which every view keeps alive. When the
+owner dies, a weak reference puts the block back on its shelf. No Python code runs then: it could
+run in any thread, and would swallow a KeyboardInterrupt.
 """
 
 from __future__ import annotations
 
 import ctypes
 import math
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Hashable
+from contextlib import suppress
 from functools import cache, partial
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
 _SMALLEST = 64 * 1024  # below this, malloc keeps freed memory itself
-MOST_IDLE = 2**30
-_ALWAYS_ALLOWED = 64 * 2**20
+MOST_BYTES = 2**30  # in blocks that are idle or will come back
+_MOST_BLOCKS = 512
+_ALWAYS_IDLE = 64 * 2**20
 _PAGE = 4096
 _SIZE_BITS = 5  # sizes are rounded up by at most 1/16, so that similar shapes share blocks
 
 
+class _Ticket(weakref.ref):
+    """A weak reference to a block's owner. If the ticket is dropped, the block dies with that."""
+
+    __slots__ = ("block", "idle", "size")
+    block: Any
+    idle: list[_Ticket]
+    size: int
+
+
 class _Pool:
     def __init__(self) -> None:
-        # (address, owner) by size
-        self.idle: dict[int, list[tuple[int, np.ndarray]]] = {}
-        self.idle_bytes = self.leased_bytes = 0
-        self.limit = _ALWAYS_ALLOWED
+        self.tickets: dict[int, _Ticket] = {}  # by id, the oldest first
+        self.most_in_use = 0
 
-    def take(self, size: int) -> tuple[int, np.ndarray]:
-        try:
-            block = self.idle[size].pop()
-            self.idle_bytes -= size
-        except (KeyError, IndexError):
-            owner = np.empty(size + _PAGE, np.uint8)
-            block = -(-owner.ctypes.data // _PAGE) * _PAGE, owner
-            # A program that never held much at once has no use for a large pool.
-            self.limit = min(MOST_IDLE, max(self.limit, 2 * (self.leased_bytes + size)))
-        self.leased_bytes += size
-        return block
+    def make_room(self, size: int) -> None:
+        """For a new block. A program that never held much at once has no use for a large pool."""
+        tickets = list(self.tickets.values())
+        idle = [ticket for ticket in tickets if ticket() is None]
+        total, idle_bytes = _bytes(tickets) + size, _bytes(idle)
+        self.most_in_use = max(self.most_in_use, total - idle_bytes)
+        for ticket in idle:
+            if total <= MOST_BYTES and idle_bytes <= max(_ALWAYS_IDLE, 2 * self.most_in_use):
+                break
+            self.drop(ticket)
+            total, idle_bytes = total - ticket.size, idle_bytes - ticket.size
+        for ticket in list(self.tickets.values()):
+            if total <= MOST_BYTES and len(self.tickets) < _MOST_BLOCKS:
+                break
+            self.drop(ticket)
+            total -= ticket.size
 
-    def give(self, size: int, block: tuple[int, np.ndarray]) -> None:
-        self.leased_bytes -= size
-        if size <= self.limit:
-            self.idle.setdefault(size, []).append(block)
-            self.idle_bytes += size
-            if self.idle_bytes > self.limit:
-                self.shrink(self.limit, spare=size)
+    def drop(self, ticket: _Ticket) -> None:
+        self.tickets.pop(id(ticket), None)
+        with suppress(ValueError):  # it is in use
+            ticket.idle.remove(ticket)
 
-    def shrink(self, limit: int, spare: int = 0) -> None:
-        """Free idle blocks, the largest first, and those of the size in use last."""
-        for size in sorted(self.idle.copy(), key=lambda size: (size == spare, -size)):
-            while self.idle_bytes > limit:
-                try:
-                    self.idle[size].pop()
-                except IndexError:
-                    break
-                self.idle_bytes -= size
+
+def _bytes(tickets: list[_Ticket]) -> int:
+    return sum(map(attrgetter("size"), tickets))
 
 
 _pool = _Pool()
+
+
+class Shelf:
+    """The idle blocks of one kind and size."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._idle: list[_Ticket] = []
+
+    def take(self) -> Any:
+        """An idle block. If there is none, the caller makes one. `lend` must follow."""
+        try:
+            ticket = self._idle.pop()
+        except IndexError:
+            if self.size <= MOST_BYTES:
+                _pool.make_room(self.size)
+            return None
+        _pool.tickets.pop(id(ticket), None)
+        return ticket.block
+
+    def lend(self, block: Any, owner: Any) -> None:
+        if self.size <= MOST_BYTES:
+            ticket = _Ticket(owner, self._idle.append)
+            ticket.block, ticket.idle, ticket.size = block, self._idle, self.size
+            _pool.tickets[id(ticket)] = ticket
+
+
+_shelves: weakref.WeakValueDictionary[Hashable, Shelf] = weakref.WeakValueDictionary()
+
+
+def shelf(kind: str, size: int) -> Shelf:
+    return _shelves.setdefault((kind, size), Shelf(size))
 
 
 def allocator(
@@ -69,42 +109,46 @@ def allocator(
     size = math.prod(shape) * dtype.itemsize
     if size >= _SMALLEST:
         step = 1 << size.bit_length() - _SIZE_BITS
-        return partial(_recycled, _lease_type(-(-size // step) * step), shape, dtype, strides)
+        size = -(-size // step) * step
+        return partial(_recycled, shelf("numpy", size), _base_type(size), shape, dtype, strides)
     if list(strides) == sorted(strides, reverse=True) or size == 0:
         return partial(np.empty, shape, dtype)
     return lambda: np.ndarray(shape, dtype, None, 0, strides)
 
 
 @cache
-def _lease_type(size: int) -> Any:
+def _base_type(size: int) -> Any:
     class Lease(ctypes.Array):
         _type_, _length_ = ctypes.c_char, size
-        __slots__ = ("block",)
-        block: tuple[int, np.ndarray]
-
-        def __del__(self, give: Any = _pool.give) -> None:
-            give(size, self.block)
+        __slots__ = ("__weakref__", "block")
 
     return Lease
 
 
-def _recycled(kind: Any, shape: tuple[int, ...], dtype: np.dtype, strides: Any) -> np.ndarray:
-    block = _pool.take(kind._length_)
-    lease = kind.from_address(block[0])
-    lease.block = block
-    return np.ndarray(shape, dtype, lease, 0, strides)
+def _recycled(
+    source: Shelf, base_type: Any, shape: tuple[int, ...], dtype: np.dtype, strides: Any
+) -> np.ndarray:
+    block = source.take()
+    if block is None:
+        memory = np.empty(source.size + _PAGE, np.uint8)
+        block = -(-memory.ctypes.data // _PAGE) * _PAGE, memory
+    base = base_type.from_address(block[0])
+    base.block = block
+    source.lend(block, base)
+    return np.ndarray(shape, dtype, base, 0, strides)
 
 
 def release_memory() -> int:
     """Give idle result buffers back to the system.
 
     normkit reuses the memory of CPU results of 64 KiB or more once no array refers to it. It keeps
-    at most 1 GiB idle, and no more than 64 MiB or twice what was ever in use at once.
+    at most 1 GiB idle.
 
     Returns:
         The number of bytes released.
     """
-    before = _pool.idle_bytes
-    _pool.shrink(0)
-    _pool.limit = _ALWAYS_ALLOWED
-    return before - _pool.idle_bytes
+    idle = [ticket for ticket in list(_pool.tickets.values()) if ticket() is None]
+    for ticket in idle:
+        _pool.drop(ticket)
+    _pool.most_in_use = 0
+    return _bytes(idle)

@@ -36,6 +36,9 @@ def _holds_masked_array(value: Any) -> bool:
 
 
 class HostArrays(Arrays):
+    def __reduce__(self) -> str:
+        return "HOST"
+
     def kernels(self, problem: Problem) -> Kernels:
         return CpuKernels(problem)
 

@@ -88,19 +88,15 @@ class Pass:
 
     def _run_large(self, cap: int, seed: int, addresses: tuple[Any, ...]) -> int:
         start = perf_counter()
-        if cap > 1 and THREADS.pay(start, self._serial_seconds) and THREADS.lock.acquire(False):
-            try:
-                if THREADS.address or THREADS.start():
-                    threads, split, new_scratch = self._teams.get(cap) or self._plan_team(cap)
-                    team = THREADS.address, threads, split, cap
-                    start = perf_counter()
-                    alarm = self._entry((self._constants, addresses, new_scratch(), seed, *team))
-                    end = perf_counter()
-                    self._serial_seconds = min(self._serial_seconds, (end - start) * threads)
-                    THREADS.account(end, end - start, self._serial_seconds)
-                    return alarm
-            finally:
-                THREADS.lock.release()
+        if cap > 1 and THREADS.claim(start, self._serial_seconds):
+            threads, split, new_scratch = self._teams.get(cap) or self._plan_team(cap)
+            team = THREADS.address, threads, split, cap
+            start = perf_counter()
+            alarm = self._entry((self._constants, addresses, new_scratch(), seed, *team))
+            end = perf_counter()
+            self._serial_seconds = min(self._serial_seconds, (end - start) * threads)
+            THREADS.account(end, end - start, self._serial_seconds)
+            return alarm
         alarm = self.run_serially(seed, addresses)
         THREADS.last_call = end = perf_counter()
         self._serial_seconds = end - start

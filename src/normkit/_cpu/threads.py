@@ -40,24 +40,34 @@ class _Threads:
         self.cap: int = numba.config.NUMBA_NUM_THREADS
         # OpenMP's threads do not survive a fork, and a child that waits for them hangs or dies.
         self.usable = not _was_forked()
-        # One call at a time gets the threads. Others run serially rather than wait.
-        self.lock = threading.Lock()
+        self._starting = threading.Lock()
         self.address = 0
         self._team: Any = None
-        self.last_call = self._rest_until = 0.0
+        self.last_call = self._rest_until = self._taken_until = 0.0
         self._credit = _MOST_CREDIT
 
-    def pay(self, now: float, serial_seconds: float) -> bool:
-        """Whether threads are likely to speed up a call."""
+    def claim(self, now: float, serial_seconds: float) -> bool:
+        """Take the threads, if they are free and likely to speed up a call.
+
+        Other calls run serially meanwhile, or cores would be oversubscribed. A claim expires, so
+        that an interrupt cannot leave it standing, and two at once do no harm.
+        """
         awake = now - self.last_call < _AWAKE or serial_seconds > _WORTH_WAKING
-        return self.usable and awake and now > self._rest_until
+        if not (self.usable and awake and now > self._rest_until and now > self._taken_until):
+            return False
+        if not self.address:
+            with self._starting:
+                if self.usable and not self.address:
+                    self._start()
+        self._taken_until = now + 2 * serial_seconds + _STALL
+        return self.usable
 
     def account(self, now: float, seconds: float, serial_seconds: float) -> None:
         """Rest the threads once they have lost more time than they lately saved.
 
         Where cores are busy, a call can wait a whole time slice for one thread to be scheduled.
         """
-        self.last_call, saved = now, serial_seconds - seconds
+        self.last_call, self._taken_until, saved = now, 0.0, serial_seconds - seconds
         if saved > 0:
             self._credit = min(self._credit + saved, _MOST_CREDIT)
         elif -saved > serial_seconds + _STALL:
@@ -65,8 +75,7 @@ class _Threads:
             if self._credit < 0:
                 self._rest_until, self._credit = now + min(-saved * _REST, _LONGEST_REST), 0.0
 
-    def start(self) -> int:
-        """The team's address, or 0 if calls must stay serial. The caller holds the lock."""
+    def _start(self) -> None:
         openmp = _openmp()
         openmp_threads = openmp and openmp.omp_get_max_threads()
         start_method = multiprocessing.get_start_method(allow_none=True)
@@ -79,13 +88,12 @@ class _Threads:
         layer = numba.threading_layer()
         if layer == "workqueue":  # it aborts the process if any other thread uses it meanwhile
             self.usable = False
-            return 0
+            return
         if layer == "omp" and hasattr(openmp, "omp_pause_resource_all"):
             # Without this, other users of OpenMP, such as PyTorch, hang in a forked child.
             os.register_at_fork(before=lambda: openmp.omp_pause_resource_all(1))
         self._team = compiled(numba.cfunc, team, TEAM_SIGNATURE, parallel=True, error_model="numpy")
         self.address = self._team.address
-        return self.address
 
     def forked(self) -> None:
         self.usable = False

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 import sys
-import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -16,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from normkit._cpu.buffers import _pool
+from normkit._cpu.buffers import Shelf, shelf
 
 _SMALLEST = 512 * 1024  # below this, recycling takes longer than it saves
 _CPU = torch.device("cpu")
@@ -33,41 +32,36 @@ def allocator(
         return partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
     if size < _SMALLEST:
         return partial(_empty_strided_cpu, shape, strides, dtype)
-    return partial(_recycled, size, shape, strides, dtype)
+    return partial(_recycled, shelf("torch", size), shape, strides, dtype)
 
 
-def _holders(block: tuple[Any, Any]) -> tuple[int, int]:
-    """How many references to a block's storage there are, in C++ and in Python."""
-    return torch._C._storage_Use_Count(block[1]._cdata), sys.getrefcount(block[1])
+def _holders(storage: UntypedStorage) -> tuple[int, int]:
+    """How many references to a storage there are, in C++ and in Python."""
+    return torch._C._storage_Use_Count(storage._cdata), sys.getrefcount(storage)
 
 
-_ONLY_THE_POOL = _holders((0, UntypedStorage(0, device=_CPU)))
-_leases: dict[int, weakref.ref[Tensor]] = {}
+def _use_of(storage: UntypedStorage) -> tuple[Any, ...]:
+    return _holders(storage), storage.resizable(), storage.is_shared()
 
 
-def _reusable(block: tuple[Any, Any], size: int) -> bool:
-    """Whether its last user has let go of a storage, and left it as it was."""
-    if not isinstance(block[1], UntypedStorage) or _holders(block) != _ONLY_THE_POOL:
-        return False
-    storage = block[1]
-    return storage.nbytes() == size and storage.resizable() and not storage.is_shared()
+def _unused() -> tuple[Any, ...]:
+    """What `_use_of` says of a storage that only the caller's variable holds."""
+    storage = UntypedStorage(1, device=_CPU)
+    return _use_of(storage)
+
+
+_UNUSED = _unused()
 
 
 def _recycled(
-    size: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
+    source: Shelf, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
 ) -> Tensor:
-    shelf = size | 1  # NumPy's blocks have even sizes, so the two kinds never mix
-    block: Any = _pool.take(shelf)
-    if _reusable(block, size):
-        tensor = _empty_strided_cpu((0,), (1,), dtype).set_(block[1], 0, shape, strides)
+    storage = source.take()
+    # Its last user must have let go of it, and left it as it was.
+    if storage is not None and _use_of(storage) == _UNUSED and storage.nbytes() == source.size:
+        tensor = _empty_strided_cpu((0,), (1,), dtype).set_(storage, 0, shape, strides)
     else:
         tensor = _empty_strided_cpu(shape, strides, dtype)
-        block = 0, tensor.untyped_storage()
-
-    def give_back(lease: Any, leases: Any = _leases, give: Any = _pool.give) -> None:
-        del leases[id(lease)]
-        give(shelf, block)
-
-    lease = weakref.ref(tensor, give_back)
-    _leases[id(lease)] = lease
+        storage = tensor.untyped_storage()
+    source.lend(storage, tensor)
     return tensor

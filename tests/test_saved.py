@@ -1,0 +1,36 @@
+"""`saved` refers to arrays that their owner can still change or move."""
+
+import copy
+import pickle
+
+import numpy as np
+import pytest
+
+import normkit as nk
+from tests.contract.cases import call, draw
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda saved: pickle.loads(pickle.dumps(saved))])
+def test_a_copy_gives_the_same_gradients(clone):
+    case = draw(call("batch", 45, 37))
+    _, saved = nk.batch_norm_forward(case.x, case.weight, case.bias)
+    np.testing.assert_equal(nk.backward(case.dy, clone(saved)), nk.backward(case.dy, saved))
+
+
+@pytest.mark.parametrize("name", ["x", "weight", "mask"])
+def test_an_input_that_was_resized_is_refused(name):
+    inputs = {"x": np.ones((4, 8), "f4"), "weight": np.ones(8, "f4"), "mask": np.ones(4, bool)}
+    y, saved = nk.layer_norm_forward(**inputs)
+    nk.backward(y, saved)
+    inputs[name].resize(2, refcheck=False)
+    with pytest.raises(ValueError, match=f"saved {name} has shape"):
+        nk.backward(y, saved)
+
+
+def test_arrays_that_come_back_in_another_form_are_converted():
+    """As PyTorch's hooks for saved tensors may return them."""
+    case = draw(call("layer", 9, 37))
+    _, saved = nk.layer_norm_forward(case.x, case.weight)
+    expected = nk.backward(case.dy, saved)
+    saved.weight, saved.stats = case.weight.astype(np.float64), np.asfortranarray(saved.stats)
+    np.testing.assert_equal(nk.backward(case.dy, saved), expected)
