@@ -141,8 +141,10 @@ def _run_backward(dy: Tensor, dtotal: Any, stats: Tensor, order: Any, *arguments
         x = arrays.empty(dense(plan.y.shape, plan.y.dtype, order)).copy_(x)
         inputs = x, *inputs[1:4], x if plan.problem.add else None, *inputs[5:]
         operation, inputs = prepare(arrays, norm, inputs)
+    if not x.numel():  # the plan counts statistics differently, and reads none
+        stats = arrays.empty(plan.stats)
     expected = plan.stats.shape, TORCH_DTYPES[plan.stats.dtype], x.device
-    if x.numel() and (stats.shape, stats.dtype, stats.device) != expected:
+    if (stats.shape, stats.dtype, stats.device) != expected:
         raise ValueError("stats are not those that normkit::norm returned for these arguments")
     saved = Saved(operation, x, inputs[1], inputs[MASK], stats.contiguous(), None, _number(seed))
     dx, *parameters, dresidual = operation.backward(saved, dy, dtotal)
