@@ -7,7 +7,7 @@ import os
 import signal
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import numba
 import numpy as np
@@ -32,17 +32,32 @@ def settings_and_pools():
     """Settings stay as they were, and forked workers and other threads work after a launch."""
     expected = normalize()
     assert multiprocessing.get_start_method(allow_none=True) is None
-    assert numba.threading_layer() == os.environ["NUMBA_THREADING_LAYER"]
-    assert numba.get_num_threads() == numba.config.NUMBA_NUM_THREADS
     assert not {"torch", "jax", "normkit._cuda.launch"} & set(sys.modules)
     with multiprocessing.get_context("fork").Pool(2) as pool:
         assert set(pool.map(normalize, range(4))) == {expected}
 
     users_own_kernel(X)
+    assert numba.threading_layer() == os.environ["NUMBA_THREADING_LAYER"]
+    assert numba.get_num_threads() == numba.config.NUMBA_NUM_THREADS
     with ThreadPoolExecutor(8) as threads:
         own = threads.submit(lambda: [users_own_kernel(X) for _ in range(10)])
         assert set(threads.map(normalize, range(40))) == {expected}
         own.result()
+
+
+def own_kernel_in_a_worker(_):
+    return users_own_kernel(np.ones(1000))
+
+
+def workers_with_parallel_code():
+    normalize()
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        assert pool.submit(own_kernel_in_a_worker, 0).result() == 1000
+
+
+def thread_cap_on_numbas_layer():
+    numba.get_num_threads()
+    thread_cap()
 
 
 def thread_cap():

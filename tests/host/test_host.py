@@ -36,7 +36,9 @@ def python(*arguments, **environment):
         ("beside_pytorch", "workqueue"),
         ("imported_after_a_fork", "omp"),
         ("fork_during_a_compile", "omp"),
+        ("workers_with_parallel_code", "omp"),
         ("thread_cap", "omp"),
+        ("thread_cap_on_numbas_layer", "omp"),
         ("interrupts", "omp"),
     ],
 )
@@ -44,7 +46,7 @@ def test_scenario(scenario, layer):
     if layer == "tbb" and os.uname().machine != "x86_64":
         pytest.skip("the tbb package is for x86-64")
     script = Path(__file__).with_name("scenarios.py")
-    threads = "8" if scenario == "thread_cap" else "2"
+    threads = "8" if scenario.startswith("thread_cap") else "2"
     output = python(script, scenario, NUMBA_THREADING_LAYER=layer, NUMBA_NUM_THREADS=threads)
     assert output == "unharmed"
 

@@ -1,11 +1,13 @@
 """Shares a kernel's tasks among threads.
 
-All kernels hand their tasks, as function pointers, to one small `parallel=True` function. So each
-kernel is compiled once for serial and parallel use, and small calls never start Numba's threads.
+All kernels hand their tasks, as function pointers, to a team, such as the small `parallel=True`
+function here. So a kernel is compiled once for serial and parallel use, and small calls start no
+threads.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -16,7 +18,7 @@ from numba.extending import intrinsic
 from normkit._cpu.job import CALL, SETTINGS
 from normkit._cpu.memory import fence
 from normkit._cpu.objects import word
-from normkit._cpu.vector import I32, I64, Value, call, either, emitting, loop, minimum
+from normkit._cpu.vector import I32, I64, Value, builder, call, either, emitting, loop, minimum
 
 # task(arguments, first item, last item, thread), and team(task, arguments, items, threads)
 _FUNCTION = ir.FunctionType(ir.VoidType(), [I64] * 4)
@@ -25,24 +27,36 @@ TEAM_SIGNATURE = types.void(*[types.int64] * 4)
 
 def team(task: int, arguments: int, items: int, threads: int) -> None:
     outside = _limit_pool(arguments)
-    for number in prange(threads):
-        thread = types.int64(number)
-        _run(task, arguments, items * thread // threads, items * (thread + 1) // threads, thread)
-        fence_stores()
+    for thread in prange(threads):
+        _run(task, arguments, items, threads, thread)
     _set_pool_size(outside)
+
+
+def job_cap(arguments: Value) -> Value:
+    """How many threads to start.
+
+    Fewer would do for a small job, but OpenMP ends and restarts threads as the count changes.
+    """
+    job = Value(builder().load(word(arguments, 0)))
+    return Value(builder().load(word(job, [*SETTINGS, *CALL].index("cap"))))
+
+
+def run_share(work: Sequence[Value], thread: Value) -> None:
+    """One thread's items. `work` is the team's arguments."""
+    task, arguments, items, threads = work
+    first, last = items * thread // threads, items * (thread + 1) // threads
+    function = builder().inttoptr(task.ir, _FUNCTION.as_pointer())
+    builder().call(function, [value.ir for value in (arguments, first, last, thread)])
+    fence()
 
 
 @intrinsic
 def _limit_pool(typing_context: Any, arguments: Any) -> Any:
-    """Lower this thread's Numba thread count to the job's cap, and return what it was.
-
-    Fewer would do for a small job, but OpenMP ends and restarts threads as the count changes.
-    """
+    """Lower this thread's Numba thread count to the job's cap, and return what it was."""
 
     def generate(context: Any, emit: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
         with emitting(emit):
-            job = Value(emit.load(word(Value(values[0]), 0)))
-            cap = Value(emit.load(word(job, [*SETTINGS, *CALL].index("cap"))))
+            cap = job_cap(Value(values[0]))
             before = Value(call("get_num_threads", I64)).to(I32).to(I64)
             call("set_num_threads", ir.VoidType(), minimum(cap, before).to(I32).ir)
         return before.ir
@@ -60,9 +74,10 @@ def _set_pool_size(typing_context: Any, count: Any) -> Any:
 
 
 @intrinsic
-def _run(typing_context: Any, task: Any, arguments: Any, first: Any, last: Any, thread: Any) -> Any:
+def _run(context: Any, task: Any, arguments: Any, items: Any, threads: Any, thread: Any) -> Any:
     def generate(context: Any, emit: ir.IRBuilder, signature: Any, values: Any) -> None:
-        emit.call(emit.inttoptr(values[0], _FUNCTION.as_pointer()), values[1:])
+        with emitting(emit):
+            run_share([Value(value) for value in values[:4]], Value(values[4]))
 
     return types.void(*[types.int64] * 5), generate
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import ctypes
 import multiprocessing
 import os
 import threading
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ import numba
 
 from normkit import _checks
 from normkit._cpu.compile import compiled
+from normkit._cpu.openmp import compiled_team, gnu_runtime
 from normkit._cpu.team import TEAM_SIGNATURE, team
 
 _FORKED_WITHOUT_EXEC = 0x40  # in a Linux process's flags
@@ -76,39 +77,38 @@ class _Threads:
                 self._rest_until, self._credit = now + min(-saved * _REST, _LONGEST_REST), 0.0
 
     def _start(self) -> None:
-        openmp = _openmp()
-        openmp_threads = openmp and openmp.omp_get_max_threads()
-        start_method = multiprocessing.get_start_method(allow_none=True)
-        try:
-            numba.get_num_threads()  # starts the threading layer, which changes both settings
-        finally:
-            multiprocessing.set_start_method(start_method, force=True)
-            if openmp:
-                openmp.omp_set_num_threads(openmp_threads)
-        layer = numba.threading_layer()
-        if layer == "workqueue":  # it aborts the process if any other thread uses it meanwhile
-            self.usable = False
-            return
-        if layer == "omp" and hasattr(openmp, "omp_pause_resource_all"):
+        openmp = gnu_runtime()
+        if hasattr(openmp, "omp_pause_resource_all"):
             # Without this, other users of OpenMP, such as PyTorch, hang in a forked child.
             os.register_at_fork(before=lambda: openmp.omp_pause_resource_all(1))
-        self._team = compiled(numba.cfunc, team, TEAM_SIGNATURE, parallel=True, error_model="numpy")
+        may_be_openmp = numba.config.THREADING_LAYER in ("default", "omp", "threadsafe")
+        if openmp and may_be_openmp and _running_layer() is None:
+            self._team = compiled_team(openmp)
+        elif (_running_layer() or _start_layer()) == "workqueue":
+            self.usable = False  # it aborts the process if any other thread uses it meanwhile
+            return
+        else:
+            options = {"parallel": True, "error_model": "numpy"}
+            self._team = compiled(numba.cfunc, team, TEAM_SIGNATURE, **options)
         self.address = self._team.address
 
     def forked(self) -> None:
         self.usable = False
 
 
-def _openmp() -> Any:
-    """The GNU OpenMP runtime that Numba binds to, if any. One that is already global wins."""
+def _running_layer() -> str | None:
+    with suppress(ValueError):
+        return numba.threading_layer()
+    return None
+
+
+def _start_layer() -> str:
+    start_method = multiprocessing.get_start_method(allow_none=True)
     try:
-        from numba.np.ufunc import omppool
-    except ImportError:
-        return None
-    if omppool.openmp_vendor != "GNU":
-        return None
-    loaded = ctypes.CDLL(None)
-    return loaded if hasattr(loaded, "GOMP_parallel") else ctypes.CDLL(omppool.__file__)
+        numba.get_num_threads()  # starts the layer, which pins the start method
+    finally:
+        multiprocessing.set_start_method(start_method, force=True)
+    return numba.threading_layer()
 
 
 THREADS = _Threads()
