@@ -22,6 +22,7 @@ _SMALLEST = 64 * 1024  # below this, malloc keeps freed memory itself
 MOST_BYTES = 2**30  # in blocks that are idle or will come back
 _MOST_BLOCKS = 512
 _ALWAYS_IDLE = 64 * 2**20
+_UNCHECKED = 4 * 2**20
 _PAGE = 4096
 _SIZE_BITS = 5  # sizes are rounded up by at most 1/16, so that similar shapes share blocks
 
@@ -39,9 +40,13 @@ class _Pool:
     def __init__(self) -> None:
         self.tickets: dict[int, _Ticket] = {}  # by id, the oldest first
         self.most_in_use = 0
+        self.unchecked = 0  # bytes that may be added before all tickets are counted again
 
     def make_room(self, size: int) -> None:
         """For a new block. A program that never held much at once has no use for a large pool."""
+        self.unchecked -= size
+        if self.unchecked >= 0:
+            return
         tickets = list(self.tickets.values())
         idle = [ticket for ticket in tickets if ticket() is None]
         total, idle_bytes = _bytes(tickets) + size, _bytes(idle)
@@ -56,6 +61,7 @@ class _Pool:
                 break
             self.drop(ticket)
             total -= ticket.size
+        self.unchecked = min(_UNCHECKED, MOST_BYTES - total)
 
     def drop(self, ticket: _Ticket) -> None:
         self.tickets.pop(id(ticket), None)
@@ -150,5 +156,5 @@ def release_memory() -> int:
     idle = [ticket for ticket in list(_pool.tickets.values()) if ticket() is None]
     for ticket in idle:
         _pool.drop(ticket)
-    _pool.most_in_use = 0
+    _pool.most_in_use = _pool.unchecked = 0
     return _bytes(idle)

@@ -16,6 +16,7 @@ from normkit._backend import FLOAT16, FLOAT32, FLOAT64, Problem
 from normkit._cpu.job import BUFFERS
 
 HUGE, TINY = 1, 2  # the bits that a backward kernel returns
+_PIECE = 2**16  # a NaN in the input ends here, so this search takes no memory to speak of
 _INPUTS = ("dy", "dtotal", "means")
 _OUTPUTS = ("dx", "dresidual", "dweight", "dbias")
 
@@ -79,5 +80,8 @@ def _scaled(array: np.ndarray, exponent: int) -> np.ndarray:
 
 def _exponent(array: np.ndarray) -> int:
     """Of the largest finite magnitude, and at least 0."""
-    sizes = np.abs(_widened(array))
-    return int(np.frexp(sizes.max(where=np.isfinite(sizes), initial=0.5))[1])
+    largest = 0.5
+    for start in range(0, len(array), _PIECE):
+        sizes = np.abs(_widened(array[start : start + _PIECE]))
+        largest = sizes.max(where=np.isfinite(sizes), initial=largest)
+    return int(np.frexp(largest)[1])

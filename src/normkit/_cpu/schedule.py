@@ -216,10 +216,9 @@ def _cut_columns(s: Settings, read: int, itemsize: int, total: int, foldable: bo
     sum_rows = 4.5 * total / itemsize  # rows of x that take as much memory as a part's sums
     span = s.depth * s.inner
     width = s.groups * span
-    # Two units cost threads less than the two passes over one.
-    widest = max(width * s.batch // 2, _STRIPS[-1])
-    fitting = (n for n in _STRIPS if n <= widest and s.outer * n * read <= L2 / 2)
-    strip = next(fitting, _STRIPS[0])
+    strip = next((n for n in _STRIPS if s.outer * n * read <= L2 / 2), _STRIPS[0])
+    if s.outer * width * read <= L2:  # threads on strips of cached rows steal each other's lines
+        strip = _STRIPS[0]
     s.tiles = ceiling(s.groups, max(strip // span, 1))
     s.tile = min(s.groups, _padded(ceiling(s.groups, s.tiles), LANES // math.gcd(span, LANES)))
     if s.tile * span > 2 * strip:

@@ -77,7 +77,7 @@ def adopt(job: Job, table: Table, at: Lanes, mean: Value, rest: Value, var: Valu
     pivot = (mean * scale).to(job.real).to(F64)
     table.row(SCALE)[at], table.row(PIVOT)[at], table.row(RSTD)[at] = scale, pivot, rstd / scale
     table.row(OFFSET)[at] = ((pivot / scale - mean) - rest) * rstd
-    table.row(COUNT)[at] = 0
+    table.row(COUNT)[at] = 1  # unknown, and not empty
 
 
 def write_moments(moments: Table, table: Table, sums: Table, at: Lanes) -> None:
@@ -94,8 +94,10 @@ def check_gradient_range(job: Job, table: Table, sums: Table, at: Lanes) -> None
     _, tiny, _ = _RANGES[job.real]
     size = abs(sums.row(0)[at]) + abs(sums.row(1)[at])
     rstd = table.row(RSTD)[at].to(F64) * table.row(SCALE)[at].to(F64)
+    near_underflow = (job.outer * job.depth * job.inner).to(F64) * (tiny * 2.0**-30)
     # A sum of exactly 0 nearly always comes from a dy of 0.
-    small = (size < tiny) & (rstd > where(size > 0, 1, constant(2**20, F64)))
+    exposed = (rstd > where(size > 0, 1, constant(2**22, F64))) & (table.row(COUNT)[at] > 0)
+    small = (size < near_underflow) & exposed
     job.raise_flag("huge", any_lane(~(size < 1 / tiny) & at.active))
     job.raise_flag("tiny", any_lane(small & at.active))
 
