@@ -20,6 +20,8 @@ STAMP = re.compile(r'\A---\nsource: "(\w*)"\n')
 # What a translation must have in common with its source, in any order.
 SHARED = {
     "headings": r"(?m)^#+ ",
+    "paragraphs": r"(?<!---)\n\n(?=\S)",
+    "list items": r"(?m)^- ",
     "table rows": r"(?m)^\|",
     "code blocks": r"(?m)^```\w*",
     "examples": r"--8<-- .*",

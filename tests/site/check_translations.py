@@ -43,7 +43,7 @@ def test_an_edit_is_stale_until_it_is_stamped(clone):
 
 def test_missing_orphaned_and_incomplete_pages(clone):
     (clone / "docs/de/glossary.md").rename(clone / "docs/de/old.md")
-    replace(clone / "docs/zh/index.md", '--8<-- "start.txt"', "")
+    replace(clone / "docs/zh/index.md", '--8<-- "start.txt"', "[1 2 3]")
     assert faults(clone) == [
         "docs/de/glossary.md is missing",
         "docs/de/old.md has no English source",
