@@ -70,7 +70,14 @@ def test_one_plan_serves_aligned_and_unaligned_buffers(driver):
         assert_within_bounds(expected, y=arrays.download(y))
 
 
-@pytest.mark.parametrize("layout", [Layout(1 << 22, 1, 1, 2048, 1), Layout(1, 1 << 26, 128, 1, 1)])
+@pytest.mark.parametrize(
+    "layout",
+    [
+        Layout(1 << 22, 1, 1, 2048, 1),
+        Layout(1, 1 << 26, 128, 1, 1),
+        Layout(1, 1 << 10, 2, 1, 1 << 22),
+    ],
+)
 def test_the_last_block_of_2_33_elements(layout):
     """Only the end of x exists, so an index that wraps is out of bounds."""
     tail, given = 1 << 17, FLOAT32 if layout.outer > 1 else None
