@@ -91,6 +91,15 @@ def test_a_large_mean_does_not_magnify_the_weights_rounding():
     assert_allclose(layer(x + 1e6, *folded), expected, rtol=0, atol=1e-5)
 
 
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_what_carries_no_signal_may_underflow(norm_first):
+    weight, statistics = np.float16([[1, 1e-7], [1, 1]]), {"mean": [0, 0], "var": [64, 64]}
+    folded, _ = nk.fold_batch_norm(
+        weight, None, **statistics, norm_weight=[1, 1e-12], eps=0, norm_first=norm_first
+    )
+    assert folded.tolist() == [[0.125, 0], [0.125 * norm_first, 0]]
+
+
 def test_lists_of_integers():
     weight, bias = nk.fold_batch_norm([[1, 3]], None, mean=[1], var=[4], eps=0)
     assert_array_equal(weight, [[0.5, 1.5]], strict=True)
@@ -118,6 +127,11 @@ def test_tensors_fold_as_in_pytorch():
         ({"var": -np.ones(5)}, "negative variance"),
         ({"mean": np.full(5, np.nan)}, "mean holds inf or NaN"),
         ({"weight": np.full((5, 4), 6e4, "f2"), "var": np.zeros(5)}, "weight overflows float16"),
+        ({"weight": np.full((5, 4), 1e-3, "f2"), "var": np.full(5, 1e10)}, "underflows float16"),
+        (
+            {"weight": np.eye(5, dtype="f2"), "var": [1, 1, 1, 1, 1e16], "norm_first": True},
+            "underflows float16",
+        ),
         ({"eps": -1}, "eps must be"),
     ],
 )

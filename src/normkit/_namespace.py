@@ -33,6 +33,19 @@ class Namespace:
     def largest(self, dtype: Any) -> float:
         return _largest(dtype)
 
+    def epsilon(self, dtype: Any) -> float:
+        return float(_finfo(dtype).eps)
+
+    def is_float(self, array: Array) -> bool:
+        return array.dtype.kind not in "biu"
+
+    def writable(self, array: Array) -> bool:
+        return self.name == "CuPy" or (isinstance(array, np.ndarray) and array.flags.writeable)
+
+    def traced(self, array: Array) -> bool:
+        """Whether the array stands for values that are not known yet."""
+        return False
+
     def to_numpy(self, array: Array) -> np.ndarray:
         return array.get() if self.name == "CuPy" else np.asarray(array)
 
@@ -49,6 +62,15 @@ class _Torch(Namespace):
     def largest(self, dtype: Any) -> float:
         return self.xp.finfo(dtype).max
 
+    def epsilon(self, dtype: Any) -> float:
+        return self.xp.finfo(dtype).eps
+
+    def is_float(self, array: Array) -> bool:
+        return array.is_floating_point()
+
+    def writable(self, array: Array) -> bool:
+        return not array.is_inference() or self.xp.is_inference_mode_enabled()
+
     def to_numpy(self, array: Array) -> np.ndarray:
         exact = array.float() if array.dtype == self.xp.bfloat16 else array
         return exact.numpy(force=True)
@@ -64,16 +86,22 @@ class _Jax(Namespace):
         dtype = super().result_dtype(name, array)
         return self.xp.result_type(float) if dtype == FLOAT64 else dtype
 
+    def traced(self, array: Array) -> bool:
+        return isinstance(array, import_module("jax.core").Tracer)
+
 
 @cache
 def _floating(name: str, dtype: np.dtype) -> np.dtype:
     return _checks.floating(name, dtype.newbyteorder("="))
 
 
+def _finfo(dtype: np.dtype) -> Any:
+    return (import_module("ml_dtypes").finfo if dtype.name == "bfloat16" else np.finfo)(dtype)
+
+
 @cache
 def _largest(dtype: np.dtype) -> float:
-    finfo = import_module("ml_dtypes").finfo if dtype.name == "bfloat16" else np.finfo
-    return float(finfo(dtype).max)
+    return float(_finfo(dtype).max)
 
 
 NUMPY = Namespace("NumPy", "numpy")

@@ -95,22 +95,33 @@ class _Fold:
         self.dtypes = {name: self.space.result_dtype(name, array) for name, array in given.items()}
         self.arrays = {name: self.space.wide(array) for name, array in given.items()}
         for name, array in self.arrays.items():
-            if not self.space.xp.isfinite(array).all():
+            finite = self.space.xp.isfinite(array).all()
+            if self.space.traced(finite):
+                raise TypeError(
+                    f"{name} is traced, but a fold has to look at its values: expected a call "
+                    "outside jax.jit and jax.vmap"
+                )
+            if not finite:
                 raise ValueError(f"{name} holds inf or NaN: expected finite values to fold")
         self.weight, self.bias = self.arrays["weight"], self.arrays.get("bias", 0.0)
         self.scale = self.arrays.get("norm_weight", 1.0)
         self.shift = self.arrays.get("norm_bias", 0.0)
+        self.spread = abs(self.arrays.get("var", 1.0)) ** 0.5  # of the norm's input
 
     def after(self, rstd: Array, mean: Array) -> tuple[Array, Array]:
         """(weight @ x + bias - mean) * rstd * scale + shift"""
         gain = rstd * self.scale
         weight = self.weight * gain.reshape(gain.shape[0], *[1] * (self.weight.ndim - 1))
         bias = (self.bias - mean) * gain + self.shift
-        return self._rounded("weight", weight), self._rounded("bias", bias)
+        rounded = self._rounded("weight", weight)
+        self._check_underflow(weight, rounded, gain * self.spread)
+        return rounded, self._rounded("bias", bias)
 
     def before(self, rstd: Array, mean: Array) -> tuple[Array, Array]:
         """weight @ ((x - mean) * rstd * scale + shift) + bias"""
-        weight = self._rounded("weight", self.weight * (rstd * self.scale))
+        exact = self.weight * (rstd * self.scale)
+        weight = self._rounded("weight", exact)
+        self._check_underflow(exact.T, weight.T, (exact * self.spread).T)
         # With the weight as rounded, its rounding error multiplies x - mean rather than x.
         bias = self.bias + (self.weight * self.shift - self.space.wide(weight) * mean).sum(1)
         return weight, self._rounded("bias", bias)
@@ -120,6 +131,22 @@ class _Fold:
         if not (abs(array) <= self.space.largest(dtype)).all():
             raise ValueError(f"the folded {name} overflows {dtype}: pass {name} in a wider dtype")
         return self.space.cast(array, dtype)
+
+    def _check_underflow(self, exact: Array, rounded: Array, signal: Array) -> None:
+        """Each has the norm's channels first. `signal` is what they add to the layer's output.
+
+        Trained models have tiny weights and dead channels. Those may vanish, as they carry less
+        than the rounding error of the strongest channel.
+        """
+        if 0 in exact.shape:
+            return
+        error, size, signal = (
+            self.space.xp.amax(abs(array).reshape(len(array), -1), 1)
+            for array in (self.space.wide(rounded) - exact, exact, signal)
+        )
+        dtype = self.dtypes["weight"]
+        if (error / size * signal > self.space.epsilon(dtype) * signal.max()).any():
+            raise ValueError(f"the folded weight underflows {dtype}: pass weight in a wider dtype")
 
 
 def _check_shapes(shapes: dict[str, tuple[int, ...]], norm_first: bool) -> None:
