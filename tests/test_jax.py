@@ -372,6 +372,23 @@ def test_sharded_arrays():
     assert ran.returncode == 0, ran.stderr
 
 
+def test_what_needs_values_says_so_under_jit():
+    x, layer = jnp.array([[0.0, 1], [2, 5]]), nk.BatchNorm(2, momentum=1)
+    for fold in (
+        lambda w: nk.fold_affine(w, None, norm_weight=x[0]),
+        lambda _: nk.fold_batch_norm(x, None, mean=[0, 0], var=[1, 1]),
+    ):
+        assert fold(x)[0].shape == x.shape
+        with pytest.raises(TypeError, match=r"weight is traced.*outside jax\.jit"):
+            jax.jit(fold)(x)
+    with pytest.raises(TypeError, match="running statistics inside a JAX transformation"):
+        jax.jit(layer)(x)
+    assert layer.num_batches_tracked == 0
+    layer(x)
+    assert_array_equal(layer.running_mean, [1, 3])
+    assert_allclose(jax.jit(layer.eval())(x), 0.5**0.5 * np.array([[-1, -1], [1, 1]]), rtol=1e-5)
+
+
 def test_a_stored_program_holds_no_address(tmp_path):
     from jax.experimental.serialize_executable import serialize
 

@@ -111,9 +111,66 @@ def test_bad_batches_spoil_nothing(backend, kind, momentum):
     state = layer.state_dict()
     assert_allclose(state["running_mean"], [momentum or 1, 0], rtol=1e-7)
     assert_allclose(state["running_var"], [1 + (momentum or 1), 1], rtol=1e-7)
-    assert state["num_batches_tracked"] == 1
+    assert state["num_batches_tracked"] == (momentum is not None)
     layer.reset_running_stats()
     assert_same_state(layer, fresh)
+
+
+@pytest.mark.parametrize("var_dtype", ["f4", "f8"], ids=["kernel", "formula"])
+@pytest.mark.parametrize("kind", [nk.BatchNorm, nk.InstanceNorm])
+def test_an_equal_average_holds_only_real_batches(backend, kind, var_dtype):
+    layer = kind(2, momentum=None, track_running_stats=True)
+    layer.running_var = np.ones(2, var_dtype)
+    layer.to(backend.put)
+    x, spoil = np.float32([[[98, 102], [98, 102]]]), np.float32([[np.inf], [0]])
+    for batch, mean, batches in [
+        (x + spoil, [0, 100], 0),
+        (x, [100, 100], 1),
+        (x + 2 + spoil, [100, 101], 2),
+    ]:
+        layer(backend.put(batch))
+        state = layer.state_dict()
+        assert (state["running_mean"].tolist(), state["num_batches_tracked"]) == (mean, batches)
+    assert state["running_var"].tolist() == [8, 8]
+
+    # A channel that never has enough data must not stop the others from averaging.
+    for valid in ([False, False], [True, False]):
+        layer.reset_running_stats()
+        for batch in (x, x + 2):
+            layer(backend.put(batch), backend.put(np.array([[valid, [True, True]]])))
+        assert layer.state_dict()["running_mean"].tolist() == [0, 101]
+
+
+@pytest.mark.parametrize("channel_axis", [1, -1])
+def test_instance_statistics_average_the_examples(channel_axis):
+    layer = nk.InstanceNorm(3, channel_axis=channel_axis, momentum=1, track_running_stats=True)
+    x = np.random.default_rng(0).normal(5, 2, (3, 3, 7)).astype(np.float32)
+    for layout in (np.ascontiguousarray, np.asfortranarray):
+        layer.reset_running_stats()
+        layer(layout(np.moveaxis(x, 1, channel_axis)))
+        assert_allclose(layer.running_mean, x.mean((0, 2)), rtol=1e-6)
+        assert_allclose(layer.running_var, x.var(2, ddof=1).mean(0), rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("var", "message"),
+    [
+        (np.broadcast_to(np.float32(1), 6), "running_var is read-only"),
+        (np.ones(6, np.int32), "running_var has dtype int32"),
+    ],
+)
+def test_an_array_that_cannot_take_new_values_changes_nothing(var, message):
+    layer = trained()
+    layer.running_var = var
+    before = layer.state_dict()
+    for change in (
+        lambda: layer.load_state_dict(nk.BatchNorm(6).state_dict()),
+        lambda: layer(np.ones((2, 6), np.float32)),
+        layer.reset_running_stats,
+    ):
+        with pytest.raises((ValueError, TypeError), match=message):
+            change()
+        assert_same_state(layer, before)
 
 
 def test_instance_statistics_leave_out_padded_examples():
@@ -228,6 +285,7 @@ def test_a_checkpoint_without_the_counter_loads():
         ({"running_var": [1]}, r"running_var has shape \(1,\): expected \(6,\)"),
         ({"running_var": ["1"] * 6}, "running_var has dtype"),
         ({"running_var": [1e39] * 6}, "running_var overflows this layer's float32"),
+        ({"running_var": [1, 1, -2, 1, 1, 1]}, "running_var holds -2.0: expected no negative"),
         ({"num_batches_tracked": -1}, "num_batches_tracked is -1"),
         ({"num_batches_tracked": 1.5}, "num_batches_tracked is 1.5"),
     ],

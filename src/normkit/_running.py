@@ -46,7 +46,9 @@ def advance(
     """The next running mean, variance and batch counter. The counter may be None.
 
     A channel without data, or whose next mean or variance would not be finite, keeps both. The
-    counter stays too if every channel does. Nothing here waits for a device.
+    counter stays too if every channel does. With `momentum=None` it also stays at 0 while a
+    channel's data is spoilt, or that channel would average its initial values in as a batch.
+    Nothing here waits for a device.
     """
     _, (count, new_mean, new_var, *_) = unpack("m", moments)
     space, (mean, var, batches, count, new_mean, new_var) = common(
@@ -57,18 +59,23 @@ def advance(
             shape, expected = tuple(array.shape), tuple(new_mean.shape)
             raise ValueError(f"{name} has shape {shape}: expected {expected}, that of the moments")
     mean_dtype, var_dtype = space.result_dtype("mean", mean), space.result_dtype("var", var)
-    if momentum is None:
+    cumulative = momentum is None
+    if cumulative:
         momentum = 1 / (space.wide(batches) + 1)
 
     with np.errstate(all="ignore"):
         mean, var, new_var = space.wide(mean), space.wide(var), estimate(count, new_var, unbiased)
         new_mean, mean_fits = blend(mean, new_mean, momentum, space.largest(mean_dtype))
         new_var, var_fits = blend(var, new_var, momentum, space.largest(var_dtype))
-    usable = (count > 0) & mean_fits & var_fits
+    enough = count > int(unbiased)
+    usable = enough & mean_fits & var_fits
+    counts = usable.any()
+    if cumulative:
+        counts = counts & ((batches > 0) | (usable == enough).all())
     return (
         space.cast(space.xp.where(usable, new_mean, mean), mean_dtype),
         space.cast(space.xp.where(usable, new_var, var), var_dtype),
-        None if batches is None else batches + usable.any(),
+        None if batches is None else batches + counts,
     )
 
 
@@ -88,20 +95,22 @@ def over_examples(moments: Moments, unbiased: bool) -> Moments:
 def advanced_in_place(
     saved: Any, mean: Array, var: Array, batches: Array, momentum: float | None, unbiased: bool
 ) -> bool:
-    """`advance` as one kernel on a batch norm's saved moments, if the arrays allow that."""
+    """`advance` as one kernel on batch or instance norm's saved moments, if the arrays allow."""
     fields: Any = getattr(saved, "fields", None)
     if not type(fields) is type(mean) is type(var) is type(batches):
         return False
-    dtype, channels, space = mean.dtype, fields.shape[1], NAMESPACES[type(fields)]
+    dtype, channels, space = mean.dtype, fields.shape[-1], NAMESPACES[type(fields)]
     if space.name not in _DESCRIBE or dtype not in (FLOAT32, FLOAT64):
         return False
     describe = _DESCRIBE[space.name]
-    place = describe(fields)[-1]
+    shape, _, dense, place = describe(fields)
     fit = describe(mean) == describe(var) == ((channels,), dtype, True, place)
-    if not fit or describe(batches) != ((), _INT64, True, place):
+    if not (fit and dense) or describe(batches) != ((), _INT64, True, place):
         return False
     if space is NUMPY:
-        cpu_kernel(dtype)(fields, mean, var, batches, channels, momentum, unbiased)
+        cpu_kernel(dtype)(fields, mean, var, batches, shape, momentum, unbiased)
+    elif len(shape) > 2:
+        return False
     else:
         arrays = saved.operation.arrays
         addresses = arrays.addresses((fields, mean, var, batches))
@@ -114,21 +123,35 @@ def _advance_in_place(
     mean: Any,
     var: Any,
     batches: Any,
+    examples: int,
     channels: int,
     momentum: float,
     unbiased: bool,
     largest: float,
 ) -> None:
+    """Batch norm's moments count as those of one example."""
+    starting = momentum == _CUMULATIVE and batches[0] == 0
     if momentum == _CUMULATIVE:
         momentum = 1 / (batches[0] + 1)
-    updated = False
+    updated = spoilt = False
+    field = examples * channels
     for c in range(channels):
-        count, new_mean, new_var = fields[c], fields[channels + c], fields[3 * channels + c]
+        used, new_mean, new_var = 0, 0.0, 0.0
+        for example in range(examples):
+            at = example * channels + c
+            if fields[at] > unbiased:
+                used += 1
+                new_mean += fields[field + at]
+                new_var += estimate(fields[at], fields[3 * field + at], unbiased)
+        if used > 1:
+            new_mean, new_var = new_mean / used, new_var / used
         new_mean, mean_fits = blend(mean[c], new_mean, momentum, largest)
-        new_var, var_fits = blend(var[c], estimate(count, new_var, unbiased), momentum, largest)
-        if (count > 0) & mean_fits & var_fits:
+        new_var, var_fits = blend(var[c], new_var, momentum, largest)
+        if used and mean_fits and var_fits:
             mean[c], var[c], updated = new_mean, new_var, True
-    batches[0] += updated
+        elif used:
+            spoilt = True
+    batches[0] += updated and not (starting and spoilt)
 
 
 class _Buffer(numba.types.CPointer):
@@ -149,20 +172,22 @@ def _unbox_buffer(kind: _Buffer, item: Any, c: Any) -> NativeValue:
 def cpu_kernel(dtype: np.dtype) -> Callable[..., None]:
     """`advance` in place and in one call, for float32 or float64 statistics in host memory.
 
-    The kernel takes `(fields, mean, var, batches, channels, momentum, unbiased)`, and checks
-    nothing. The first four are dense NumPy arrays or addresses: a batch norm's `Saved.fields`, the
-    running statistics and the int64 counter.
+    The kernel takes `(fields, mean, var, batches, shape, momentum, unbiased)`, and checks nothing.
+    The first four are dense NumPy arrays or addresses: batch or instance norm's `Saved.fields`, the
+    running statistics and the int64 counter. `shape` is that of the fields.
     """
     stored = numba.from_dtype(dtype)
     buffers = map(_Buffer, (numba.float64, stored, stored, numba.int64))
-    signature = numba.void(*buffers, numba.int64, numba.float64, numba.bool_, numba.float64)
+    sizes = numba.int64, numba.int64
+    signature = numba.void(*buffers, *sizes, numba.float64, numba.bool_, numba.float64)
     kernel = compiled(numba.njit, _advance_in_place, signature, **OPTIONS).get_overload(signature)
     largest = NUMPY.largest(dtype)
 
     def run(
-        fields: Any, mean: Any, var: Any, batches: Any, channels: int, momentum: Any, unbiased: bool
+        fields: Any, mean: Any, var: Any, batches: Any, shape: Any, momentum: Any, unbiased: bool
     ) -> None:
         momentum = _CUMULATIVE if momentum is None else momentum
-        kernel(fields, mean, var, batches, channels, momentum, unbiased, largest)
+        examples = shape[1] if len(shape) > 2 else 1
+        kernel(fields, mean, var, batches, examples, shape[-1], momentum, unbiased, largest)
 
     return run

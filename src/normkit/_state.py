@@ -26,6 +26,16 @@ def stored(name: str, value: Array) -> np.ndarray:
     return array.astype(FLOAT32 if array.dtype.name == "bfloat16" else array.dtype, order="C")
 
 
+def check_targets(own: Mapping[str, Array]) -> None:
+    """Run before the first of a layer's arrays is written to, so that all change or none does."""
+    for name, array in own.items():
+        space = NAMESPACES[type(array)]
+        if not space.writable(array):
+            raise ValueError(f"the layer's {name} is read-only: expected a writable array")
+        if name != COUNTER and not space.is_float(array):
+            raise TypeError(f"the layer's {name} has dtype {array.dtype}: expected floats")
+
+
 def checked(state: Mapping[str, Any], prefix: str, own: dict[str, Array]) -> dict[str, np.ndarray]:
     """The entries under `prefix`, as new NumPy arrays of the shapes and dtypes of `own`."""
     if not isinstance(state, Mapping):
@@ -41,7 +51,13 @@ def checked(state: Mapping[str, Any], prefix: str, own: dict[str, Array]) -> dic
     ]
     if faults:
         raise ValueError(f"state {' and '.join(faults)}: expected the keys {list(keys)}")
-    return {name: _entry(key, state[key], own[name]) for key, name in keys.items() if key in state}
+    given = {name: key for key, name in keys.items() if key in state}
+    check_targets({name: own[name] for name in given})
+    entries = {name: _entry(key, state[key], own[name]) for name, key in given.items()}
+    if "running_var" in entries and (negative := entries["running_var"] < 0).any():
+        first = entries["running_var"][negative][0]
+        raise ValueError(f"{given['running_var']} holds {first}: expected no negative variance")
+    return entries
 
 
 def _entry(key: str, value: Any, own: Array) -> np.ndarray:

@@ -13,7 +13,6 @@ from numpy.typing import DTypeLike
 from normkit import _checks, _running, _state, functional
 from normkit._backend import FLOAT32, FLOAT_NAMES, Array, float_dtype
 from normkit._cpu.host import HOST
-from normkit._moments import Moments
 from normkit._namespace import NAMESPACES
 from normkit._operation import Saved
 from normkit._plan import widest
@@ -295,6 +294,7 @@ class _Tracking(_OverChannels):
     def reset_running_stats(self) -> None:
         """Forget all batches, for example to measure the statistics of new data."""
         if self.running_mean is not None:
+            _state.check_targets(self._present(_STATISTICS))
             self.running_mean[...], self.running_var[...], self.num_batches_tracked[...] = 0, 1, 0
 
     def _forward(self, x: Array, mask: Array | None) -> tuple[Array, Saved]:
@@ -307,12 +307,20 @@ class _Tracking(_OverChannels):
             self._track(result[1])
         return result
 
-    @abstractmethod
-    def _track(self, saved: Saved) -> None: ...
-
-    def _advance(self, moments: Moments, unbiased: bool) -> None:
-        state = self.running_mean, self.running_var, self.num_batches_tracked
+    def _track(self, saved: Saved) -> None:
+        mean, var, batches = state = self.running_mean, self.running_var, self.num_batches_tracked
+        if _running.advanced_in_place(saved, mean, var, batches, self._momentum, self.unbiased):
+            return
+        _state.check_targets(self._present(_STATISTICS))
+        moments, unbiased = saved.moments, self.unbiased
+        if moments.mean.ndim > 1:  # instance norm's
+            moments, unbiased = _running.over_examples(moments, unbiased), False
         updated = _running.advance(*state, moments, self._momentum, unbiased)
+        if any(NAMESPACES[type(value)].traced(value) for value in updated):
+            raise TypeError(
+                f"{self!r} cannot update its running statistics inside a JAX transformation such "
+                "as jit: use the _forward function and update_running, or call eval() first"
+            )
         for array, value in zip(state, updated, strict=True):
             array[...] = value
 
@@ -353,11 +361,6 @@ class BatchNorm(_Tracking):
         super().__init__(channels, channel_axis, eps, affine, bias, dtype, backend)
         self._start(track_running_stats, momentum, unbiased, dtype)
 
-    def _track(self, saved: Saved) -> None:
-        state = self.running_mean, self.running_var, self.num_batches_tracked
-        if not _running.advanced_in_place(saved, *state, self._momentum, self.unbiased):
-            self._advance(saved.moments, self.unbiased)
-
 
 class InstanceNorm(_Tracking):
     """`instance_norm` as a layer. It takes the arguments of `BatchNorm`.
@@ -383,9 +386,6 @@ class InstanceNorm(_Tracking):
     ) -> None:
         super().__init__(channels, channel_axis, eps, affine, bias, dtype, backend)
         self._start(track_running_stats, momentum, unbiased, dtype)
-
-    def _track(self, saved: Saved) -> None:
-        self._advance(_running.over_examples(saved.moments, self.unbiased), False)
 
 
 def _size(name: str, value: Any) -> int:

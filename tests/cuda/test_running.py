@@ -14,13 +14,14 @@ from tests.contract.cases import DTYPES
     [("float32", 0.1, True, True), ("float32", None, False, True), ("float16", 0.5, True, False)],
 )
 @pytest.mark.parametrize("usable", [True, False])
-def test_it_follows_advance(staging, dtype, momentum, unbiased, counted, usable):
+@pytest.mark.parametrize("earlier", [0, 3])
+def test_it_follows_advance(staging, dtype, momentum, unbiased, counted, usable, earlier):
     channels, rng = 600, np.random.default_rng(0)
     fields = rng.uniform(1, 2, (4, channels))
     fields[0], fields[2] = rng.integers(0, 4, channels) * usable, 0
     fields[1, ::7], fields[3, ::11] = np.inf, 1e300
     mean, var = rng.uniform(1, 2, (2, channels)).astype(DTYPES[dtype])
-    batches = np.array(3)
+    batches = np.array(earlier)
     expected = advance(mean, var, batches, Moments(*fields[[0, 1, 3]]), momentum, unbiased)
 
     staged = [staging.upload(array) for array in (fields, mean, var, batches)]

@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from normkit import _cuda
-from normkit._backend import MOMENT_FIELDS
 from normkit._moments import Moments
 from normkit._running import advance, cpu_kernel, over_examples
 from normkit.torch._context import direct
@@ -51,7 +50,7 @@ def track(running: Running, fields: Tensor) -> None:
     elif fields.is_cpu:
         *addresses, counter = ARRAYS[fields.device].addresses(buffers)
         kernel = cpu_kernel(NUMPY_DTYPES[mean.dtype])
-        kernel(*addresses, counter or _NO_COUNTER, mean.numel(), momentum, True)
+        kernel(*addresses, counter or _NO_COUNTER, fields.shape, momentum, True)
     else:
         arrays = ARRAYS[fields.device]
         kernel = _cuda.running_kernel(NUMPY_DTYPES[mean.dtype], arrays.device.index)
@@ -66,7 +65,8 @@ def _kernel_takes(fields: Tensor, mean: Tensor, var: Tensor, batches: Tensor | N
         and var.dtype is dtype
         and mean.device == var.device == device
         and mean.stride() == var.stride() == (1,)
-        and fields.shape == (MOMENT_FIELDS, mean.numel()) == (MOMENT_FIELDS, var.numel())
+        and fields.shape[-1] == mean.numel() == var.numel()
+        and (fields.ndim == 2 or fields.is_cpu)
         and fields.numel() > 0
         and fields.is_contiguous()
         and (batches is None or (batches.device == device and batches.dtype is torch.int64))
@@ -78,6 +78,8 @@ def update(fields: Tensor, mean: Any, var: Any, batches: Any, momentum: Any) -> 
     """`track` in PyTorch's own operations."""
     for name, buffer in (("running_mean", mean), ("running_var", var)):
         check_tensor(name, buffer, None if getattr(buffer, "is_mps", False) else fields.device)
+        if not buffer.is_floating_point():
+            raise TypeError(f"{name} has dtype {buffer.dtype}: expected floats, which it will hold")
     moments, of_batch = unpack(fields), fields.ndim == 2
     if not of_batch:
         moments = over_examples(moments, unbiased=True)

@@ -30,7 +30,7 @@ def running_statistics(v: Variant) -> Any:
         channels, origin = update.channels, thread() * 0
         batches = load(io.batches, origin, present(io.batches), DOUBLE) + 1
         momentum = where(update.cumulative != 0, 1 / batches, update.momentum)
-        updated, first = DOUBLE, 0
+        updated, spoilt, first = DOUBLE, DOUBLE, 0
         while first < channels:
             at, first = thread() + first, advance(first, teams.size)
             exists = at < channels
@@ -42,11 +42,14 @@ def running_statistics(v: Variant) -> Any:
                 load(io.mean, at, exists, DOUBLE), mean, momentum, update.largest
             )
             var, var_fits = _blend(load(io.var, at, exists, DOUBLE), var, momentum, update.largest)
-            usable = (count > 0) & mean_fits & var_fits
+            enough = count > update.unbiased
+            usable = enough & mean_fits & var_fits
             store(io.mean, at, usable, mean)
             store(io.var, at, usable, var)
             updated = where(usable, 1, updated)
-        counts = (team_max(teams, updated) > 0) & (thread() == 0) & present(io.batches)
+            spoilt = where(enough & ~usable, 1, spoilt)
+        restarts = (team_max(teams, spoilt) > 0) & (batches == 1) & (update.cumulative != 0)
+        counts = (team_max(teams, updated) > 0) & ~restarts & (thread() == 0) & present(io.batches)
         store(io.batches, origin, counts, batches)
 
     return kernel
