@@ -176,6 +176,49 @@ def test_out_counts_as_a_change_in_place(device, way):
         loss.backward()
 
 
+def test_tensors_that_are_not_aligned_to_their_element():
+    x = torch.randn(4096, 1024)  # large enough for streaming stores
+    odd = torch.frombuffer(bytearray(x.nbytes + 2), dtype=x.dtype, offset=2).view(x.shape)
+    expected = nk.layer_norm(x, out=torch.empty_like(x))
+    assert nk.layer_norm(x, out=odd) is odd and torch.equal(odd, expected)
+    assert torch.equal(nk.layer_norm(odd.copy_(x)), expected)
+    with pytest.raises(ValueError, match="out overlaps x"):
+        nk.layer_norm_forward(odd[:], out=odd)
+    assert torch.equal(nk.layer_norm(odd, out=odd), expected)
+
+
+@pytest.mark.parametrize("way", [Twins, Formulas])
+@pytest.mark.parametrize("name", ["x", "weight", "mask", "mean", "var"])
+def test_backward_refuses_what_was_changed_in_place(device, way, name):
+    x, way = torch.randn(4, 6, device=device), way(device)
+    inputs = {key: torch.ones(6, device=device) for key in ("weight", "mean", "var")}
+    inputs |= {"x": x, "mask": torch.ones(4, device=device)}
+    y, saved = way.call("batch_norm_forward", **inputs)
+    way.backward(y, saved)
+    inputs[name][0] = 0
+    with pytest.raises(RuntimeError, match=f"{name} has been modified by an inplace operation"):
+        way.backward(y, saved)
+
+
+def test_a_fused_add_needs_only_its_total_unchanged(device):
+    x, residual, dy = (torch.randn(4, 6, device=device) for _ in range(3))
+    (_, total), saved = nk.add_layer_norm_forward(x, residual)
+    expected = nk.backward(dy, saved).x
+    x.mul_(3), residual.mul_(3)
+    assert torch.equal(nk.backward(dy, saved).x, expected)
+    total.mul_(3)
+    for use in (lambda: nk.backward(dy, saved), lambda: saved.moments):
+        with pytest.raises(RuntimeError, match="total has been modified"):
+            use()
+
+
+def test_backward_in_inference_mode(device):
+    x, dy = torch.randn(2, 4, 6, device=device)
+    expected = nk.backward(dy, nk.layer_norm_forward(x)[1]).x
+    with torch.inference_mode():
+        assert torch.equal(nk.backward(dy, nk.layer_norm_forward(x.clone())[1]).x, expected)
+
+
 def test_set_num_threads_is_followed(monkeypatch):
     from normkit._cpu.threads import THREADS
 

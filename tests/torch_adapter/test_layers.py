@@ -158,9 +158,28 @@ def test_running_statistics_skip_what_would_spoil_them(device, dtype, momentum):
     assert [buffer.tolist() for buffer in layer.buffers()] == [[0, 0], [1, 1], 0]
     layer(x)
     share = momentum or 1
-    expected = [2 * share, 0], [1 + share, 1], 1
+    expected = [2 * share, 0], [1 + share, 1], int(momentum is not None)
     for buffer, values in zip(layer.buffers(), expected, strict=True):
         assert_close(buffer, buffer.new_tensor(values))
+    if momentum is None:
+        layer(x.new_tensor([[99, 99], [101, 101]]))
+        assert [buffer.tolist() for buffer in layer.buffers()] == [[100, 100], [2, 2], 1]
+
+
+def test_integer_running_statistics_are_refused():
+    mean, var = torch.zeros(3), torch.ones(3, dtype=torch.int64)
+    with pytest.raises(TypeError, match=r"running_var has dtype torch\.int64"):
+        nkt.functional.batch_norm(torch.randn(4, 3), mean, var, training=True)
+    assert not mean.any()
+
+
+@every_layer
+def test_eps_may_be_a_tensor(layer):
+    (ours, theirs), x = pair(layer, "cpu"), torch.randn(layer[3])
+    ours.eps = torch.tensor(0.0)
+    for eps in (0.25, 2.0):
+        theirs.eps = ours.eps.fill_(eps).item()
+        assert_close(ours(x), theirs(x))
 
 
 @pytest.mark.parametrize(

@@ -16,13 +16,17 @@ from normkit.torch._context import direct, needs_graph
 from normkit.torch._dropout import draw_seed
 from normkit.torch._operators import differentiates
 from normkit.torch._running import unpack
-from normkit.torch._tensors import ARRAYS
+from normkit.torch._tensors import ARRAYS, misaligned, number
+
+_READ_BY_BACKWARD = "x", "weight", "mask", "mean", "var"
 
 
 def route(
     norm: Norm, inputs: tuple[Any, ...], out: Any, backend: Any, seed: Any, keep: bool
 ) -> Any:
     x = inputs[0]
+    if type(norm[3]) is not float:
+        norm = norm[0], norm[1], norm[2], number(norm[3]), norm[4]
     if backend is not None:
         check_backend(backend, x.device.type)
     if is_dynamo_compiling() or not direct(inputs) or (arrays := ARRAYS[x.device]) is None:
@@ -35,6 +39,10 @@ def route(
         return operation.moments(accepted)
     if out is not None:
         _traced.refuse_graph(out, inputs)
+        # Kernels read such a tensor, but their streaming stores would fault on it.
+        if misaligned(out):
+            operation.target(out, accepted, keep)
+            return _watched(norm, inputs, out, seed, keep)
     if norm[4] and seed is None:
         if x.is_cuda and torch.cuda.is_current_stream_capturing():
             return _watched(norm, inputs, out, seed, keep)
@@ -91,8 +99,27 @@ class SavedTensors:
     ) -> None:
         self.norm, self.inputs, self.total, self.seed = norm, inputs, total, seed
         self.stats, self.fields, self.direct = stats, fields, direct
+        self.versions = None if is_dynamo_compiling() else self._versions()
+
+    def _versions(self) -> list[int | None]:
+        """Autograd's counts of changes in place. Inference tensors have none."""
+        x, weight, _, mask, _, mean, var, _ = self.inputs
+        read = x if self.total is None else self.total, weight, mask, mean, var
+        return [None if t is None or t.is_inference() else t._version for t in read]
+
+    def _check_unchanged(self) -> None:
+        if self.versions is None or is_dynamo_compiling():
+            return
+        for name, old, new in zip(_READ_BY_BACKWARD, self.versions, self._versions(), strict=True):
+            if old != new:
+                name = "total" if name == "x" and self.total is not None else name
+                raise RuntimeError(
+                    f"{name} has been modified by an inplace operation since the forward call: "
+                    "expected it unchanged, as `saved` refers to it. Change a copy."
+                )
 
     def backward(self, dy: Any, dtotal: Any) -> Gradients:
+        self._check_unchanged()
         if (
             self.direct is not None
             and not is_dynamo_compiling()
@@ -107,6 +134,7 @@ class SavedTensors:
     def moments(self) -> Moments:
         if self.fields is not None:
             return unpack(self.fields)
+        self._check_unchanged()
         if self.direct is not None and not is_dynamo_compiling() and direct(self.inputs):
             return self.direct.moments
         return unpack(_tracer().moments(self.norm, self.inputs, self.total))

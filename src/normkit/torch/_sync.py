@@ -16,7 +16,7 @@ from normkit.torch import _context
 from normkit.torch._drop_in import standard_layout
 from normkit.torch._modules import BatchNormLayer
 from normkit.torch._running import track, unpack
-from normkit.torch._tensors import ARRAYS
+from normkit.torch._tensors import ARRAYS, number
 
 
 class SyncBatchNorm(BatchNormLayer):
@@ -73,7 +73,7 @@ class SyncBatchNorm(BatchNormLayer):
         self._check_input_dim(input)
         running = self._running()
         y, fields = NormkitSyncBatchNorm.apply(
-            standard_layout(input), *inputs[1:], self.eps, self.process_group
+            standard_layout(input), *inputs[1:], number(self.eps), self.process_group
         )
         if running is not None:
             track(running, fields)

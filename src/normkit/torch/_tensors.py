@@ -42,6 +42,18 @@ def check_tensor(name: str, value: Any, device: torch.device | None = None) -> N
         raise ValueError(f"{name} is on {value.device}: expected {device}, where x is")
 
 
+def misaligned(value: Any) -> bool:
+    """Whether a tensor starts between two elements' addresses, as one over a raw buffer can."""
+    dense = isinstance(value, Tensor) and value.layout is torch.strided
+    return dense and value.data_ptr() % value.element_size() != 0
+
+
+def number(value: Any) -> Any:
+    """PyTorch takes a tensor without axes wherever it expects a number."""
+    constant = isinstance(value, Tensor) and not value.ndim and not value.requires_grad
+    return value.item() if constant else value
+
+
 def example_size(size: Any) -> int:
     """A size or stride while tracing. Unlike `int`, this does not tie the graph to its value."""
     if not isinstance(size, torch.SymInt):
