@@ -164,7 +164,7 @@ def test_reference_is_complete_and_translated(page, language, label, words):
 def test_history_draws_its_graphs(page, site, language):
     page.goto(f"{FOLDERS[language]}performance/")
     page.locator("a.md-button").click()
-    page.locator("a.benchmark-container:has(canvas)").first.click()
+    page.locator("a.benchmark-container:has(canvas)", has_text="Functions.time_call").click()
     expect(page.locator("#main-graph canvas.flot-base")).to_be_visible()
-    page.wait_for_function("$('#main-graph').data('plot').getData().some(line => line.data.length)")
+    page.wait_for_function("$('#main-graph').data('plot').getData().some(s => s.data.length > 1)")
     assert page.url.startswith(f"{site}history/")
