@@ -17,7 +17,7 @@ from normkit._layout import dense, fits, memory_order
 from normkit._moments import Moments
 from normkit._plan import INPUTS, MASK, Norm, Plan, make_plan
 
-_MOST_CACHED = 2048
+_MOST_CACHED = 1024  # a plan and its kernels' settings take about 10 KB
 
 
 class Gradients(NamedTuple):

@@ -51,8 +51,9 @@ class _Pool:
         idle = [ticket for ticket in tickets if ticket() is None]
         total, idle_bytes = _bytes(tickets) + size, _bytes(idle)
         self.most_in_use = max(self.most_in_use, total - idle_bytes)
+        most_idle = max(_ALWAYS_IDLE, 2 * self.most_in_use) - _UNCHECKED
         for ticket in idle:
-            if total <= MOST_BYTES and idle_bytes <= max(_ALWAYS_IDLE, 2 * self.most_in_use):
+            if total <= MOST_BYTES and idle_bytes <= most_idle:
                 break
             self.drop(ticket)
             total, idle_bytes = total - ticket.size, idle_bytes - ticket.size
