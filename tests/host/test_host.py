@@ -87,13 +87,17 @@ def test_the_self_check():
     assert max(errors) < 1e-5
 
 
-def test_threads_rest_after_stalls_but_not_after_one():
+def test_threads_rest_longer_as_stalls_go_on():
     threads = _Threads()
     threads.usable, threads.address, work, stall = True, 1, 2e-4, 8e-3
     threads.account(100, stall, work)
     assert threads.claim(100.001, work)
     threads.account(100.01, stall, work)
     assert not threads.claim(100.011, work)
+    assert threads.claim(100.02, work)
+    for now in (100.03, 100.1, 100.2):
+        threads.account(now, stall, work)
+    assert not threads.claim(100.4, work)
     assert threads.claim(101, work)
 
 

@@ -24,7 +24,7 @@ _WORTH_WAKING = 1e-4
 _STALL = 1e-3  # a call this much too slow waited for the scheduler, and not just for cold memory
 _MOST_CREDIT = 0.01
 _LONGEST_REST = 1.0
-_REST = 16  # times the time lost
+_MOST_REST = 32  # times the time lost
 
 
 def _was_forked() -> bool:
@@ -45,7 +45,7 @@ class _Threads:
         self.address = 0
         self._team: Any = None
         self.last_call = self._rest_until = self._taken_until = 0.0
-        self._credit = _MOST_CREDIT
+        self._credit, self._rest_factor = _MOST_CREDIT, 0.5
 
     def claim(self, now: float, serial_seconds: float) -> bool:
         """Take the threads, if they are free and likely to speed up a call.
@@ -74,7 +74,11 @@ class _Threads:
         elif -saved > serial_seconds + _STALL:
             self._credit += saved
             if self._credit < 0:
-                self._rest_until, self._credit = now + min(-saved * _REST, _LONGEST_REST), 0.0
+                # Page faults look like one stall, so rests are short unless stalls go on.
+                ongoing = now - self._rest_until < _LONGEST_REST
+                self._rest_factor = min(4 * self._rest_factor, _MOST_REST) if ongoing else 0.5
+                self._rest_until = now + min(-saved * self._rest_factor, _LONGEST_REST)
+                self._credit = 0.0
 
     def _start(self) -> None:
         openmp = gnu_runtime()

@@ -40,13 +40,17 @@ class NormkitNorm(torch.autograd.Function):
             tape = _formulas.Tape(x, weight, mask, mean, var, seed)
             return None, *_formulas.backward(operation.plan, tape, dy, dtotal)
         _, _, want_weight, want_bias, want_residual = ctx.needs_input_grad
-        return None, *operation.backward(
+        # Without dropout the two gradients are equal, and autograd may share them, as for `+`.
+        plan = operation.plan
+        shared = want_residual and not plan.problem.dropout and plan.residual_gradient == plan.y
+        dx, dweight, dbias, dresidual = operation.backward(
             Saved(operation, x, weight, mask, stats, None, seed),
             dy,
             dtotal,
             want_parameters=want_weight or want_bias,
-            want_residual=want_residual,
+            want_residual=want_residual and not shared,
         )
+        return None, dx, dweight, dbias, dx if shared else dresidual
 
 
 def kernels_take(dy: Any, dtotal: Any) -> bool:
