@@ -17,8 +17,8 @@ from normkit._cpu.vector import (
     constant,
     fma,
     lane_numbers,
-    short_vectors,
     splat,
+    vectors,
     when,
     where,
 )
@@ -126,8 +126,10 @@ class Run:
         targets = [job.y, job.total] if job.variant.forward else [job.dx, job.dresidual]
         for target in targets[: 1 + job.variant.add]:
             with when(target.present):
-                for at in short_vectors(length):
-                    (target + self.start)[at] = 0
+                zeros = target + self.start
+                aligned = zeros.address % _alignment(zeros.dtype.itemsize) == 0
+                for at in vectors(length, aligned & (job.past_cache != 0)):
+                    zeros[at] = 0
 
     def masked(self, at: Lanes, value: Value) -> Value:
         return where(self.valid(at), value, 0) if self.job.variant.masks_elements else value
