@@ -98,7 +98,7 @@ class Columns(ChannelUnit):
             sum_bunch(bunch, add)
             additions.value += 1
             rows.value += len(bunch.runs)
-            with when(additions.value == CHAIN - 4):
+            with when(additions.value == CHAIN - 4):  # a bunch has added up to 4 terms already
                 flush()
         flush()
         return rows.value

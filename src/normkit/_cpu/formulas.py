@@ -116,7 +116,7 @@ class Run:
 
     @property
     def misalignment(self) -> Value:
-        """The elements before the result's next cache line, or -1 if stores cannot be aligned."""
+        """The elements before the result's next cache line."""
         size = self.result.dtype.itemsize
         return -self.result.address % _alignment(size) // size
 
@@ -136,11 +136,16 @@ class Run:
 
     def prefetch(self, at: Lanes, ahead: Value) -> None:
         """Only in loops for data beyond the caches: for the rest it costs more than it saves."""
+        if not at.past_cache:
+            return
         job = self.job
-        sources = [job.x, job.residual] if job.variant.forward else [job.x, job.dy]
-        for source in sources[: 1 + (job.variant.add or not job.variant.forward)]:
-            if at.past_cache:
-                (source + ahead + self.start).prefetch(at)
+        sources = [job.x]
+        if not job.variant.forward:
+            sources.append(job.dy)
+        elif job.variant.add:
+            sources.append(job.residual)
+        for source in sources:
+            (source + ahead + self.start).prefetch(at)
 
 
 class AddedRun(Run):
@@ -171,6 +176,7 @@ class AddedRun(Run):
 
     @property
     def misalignment(self) -> Value:
+        """-1 if dx and dresidual are aligned differently, so that no head can align both."""
         job = self.job
         if job.variant.forward:
             return super().misalignment
