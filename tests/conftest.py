@@ -3,6 +3,8 @@
 import pytest
 from hypothesis import HealthCheck, settings
 
+from normkit._cpu.host import HOST
+from normkit._dispatch import HOST_CALLS
 from tests.contract.backends import BACKENDS
 
 pytest.register_assert_rewrite("tests.reference", "tests.contract.cases")
@@ -38,6 +40,19 @@ def pytest_generate_tests(metafunc):
         names = [name for name, kind in BACKENDS.items() if kind.runs_by_default(smoke)]
     choices = [pytest.param(name, marks=BACKENDS[name].marks) for name in names]
     metafunc.parametrize("backend", choices, indirect=True)
+
+
+@pytest.fixture
+def fresh_plans():
+    """Calls on NumPy arrays are planned anew in the test, after it, and after it calls this."""
+
+    def forget():
+        HOST.prepared.clear()
+        HOST_CALLS.programs.clear()
+
+    forget()
+    yield forget
+    forget()
 
 
 @pytest.fixture

@@ -5,7 +5,6 @@ import pytest
 
 import normkit as nk
 from normkit._cpu import kernels
-from normkit._cpu.host import HOST
 from normkit._cpu.threads import _Threads
 from tests.contract.backends import BACKENDS
 from tests.contract.cases import call, draw
@@ -27,28 +26,30 @@ from tests.contract.cases import call, draw
     ],
     ids=str,
 )
-def test_any_number_of_threads_gives_the_same_bits(shaped, monkeypatch):
+def test_any_number_of_threads_gives_the_same_bits(shaped, monkeypatch, fresh_plans):
     # Numba runs more logical threads than it has real ones in turn.
     threads_at_once = _Threads()
-    threads_at_once.claim(1, 1)
-    monkeypatch.setattr(threads_at_once, "claim", lambda *_: threads_at_once.usable)
     monkeypatch.setattr(kernels, "THREADS", threads_at_once)
+    monkeypatch.setattr(kernels, "_SLOWEST", 1.0)  # so a plan's first call takes the threads
     sharing, case, backend = kernels.sharing, draw(shaped, mean=3), BACKENDS["cpu"]()
-    monkeypatch.setattr(threads_at_once, "cap", 1)
+    threads_at_once.cap = 1
     expected = case.check(backend)
-    monkeypatch.setattr(threads_at_once, "cap", 2)
+    threads_at_once.cap = 2
     for threads in (2, 3, 7, 64):
         for split in (False, True):
+            asked = set()
 
-            def forced(problem, settings, forward, cap, threads=threads, split=split):
+            def forced(problem, settings, forward, cap, threads=threads, split=split, asked=asked):
+                asked.add((forward, cap))
                 if cap == 1:
                     return sharing(problem, settings, forward, cap)
                 return kernels.Sharing(threads, split, settings.scratch_bytes(threads))
 
             monkeypatch.setattr(kernels, "sharing", forced)
-            monkeypatch.setattr(HOST, "operations", {})
+            fresh_plans()
             for name, result in case.run(backend).items():
                 np.testing.assert_array_equal(result, expected[name], err_msg=name)
+            assert asked >= {(True, 2), (False, 2)} or not threads_at_once.usable
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "bfloat16"])

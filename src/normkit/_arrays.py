@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from functools import partial
@@ -26,7 +25,7 @@ class Arrays(ABC):
     """One instance serves one library on one device, and lives as long as the process."""
 
     def __init__(self) -> None:
-        self.operations: dict[Hashable, Any] = {}
+        self.prepared: dict[Hashable, Any] = {}  # operations
 
     @abstractmethod
     def kernels(self, problem: Problem) -> Kernels:
@@ -90,10 +89,6 @@ class Arrays(ABC):
 
     def writable(self, array: Array) -> bool:
         return True
-
-    def threads(self) -> int:
-        """The most CPU threads that this library lets a call use."""
-        return sys.maxsize
 
     def stream(self) -> int:
         """The handle of the caller's current CUDA stream on this device."""

@@ -13,22 +13,33 @@ from normkit._arrays import Form
 from normkit._backend import FLOAT64, FLOAT_NAMES
 
 
+def _scalar(value: Any) -> Any:
+    """The number in an array without axes, of any library. Anything else stays as it is."""
+    if getattr(value, "ndim", None) != 0 or getattr(value, "requires_grad", False):
+        return value
+    if not hasattr(value, "item") or np.any(getattr(value, "mask", False)):
+        return value
+    return value if isinstance(number := value.item(), bool) else number
+
+
 def integer(name: str, value: Any) -> int:
     if type(value) is int:
         return value
-    if isinstance(value, bool) or not hasattr(value, "__index__") or np.ndim(value):
+    number = _scalar(value)
+    if isinstance(number, bool) or not hasattr(number, "__index__") or hasattr(number, "ndim"):
         raise TypeError(f"{name} must be an integer, got {value!r}")
-    return operator.index(value)
+    return operator.index(number)
 
 
 def real(name: str, value: Any, most: float = math.inf) -> float:
     """A finite number from 0 to `most`."""
-    if not isinstance(value, numbers.Real) and type(value).__name__ not in FLOAT_NAMES:
+    number = _scalar(value)
+    if not isinstance(number, numbers.Real):
         raise TypeError(f"{name} must be a real number, got {value!r}")
-    if not (0 <= float(value) <= most and math.isfinite(value)):
+    if not (0 <= float(number) <= most and math.isfinite(number)):
         expected = "finite and not negative" if most == math.inf else f"from 0 to {most:g}"
         raise ValueError(f"{name} must be {expected}, got {value!r}")
-    return float(value)
+    return float(number)
 
 
 def seed(value: Any) -> int:

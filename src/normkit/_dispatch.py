@@ -11,21 +11,30 @@ from numpy import ndarray
 
 from normkit._arrays import Arrays
 from normkit._cpu.host import HOST, library_of
-from normkit._operation import prepare
-from normkit._plan import Norm
+from normkit._native.memo import Memo
+from normkit._native.program import Compiled
+from normkit._operation import Operation, prepare, validating
+from normkit._plan import MASK, Norm
 
-# (norm, inputs, out, backend, seed, keep) -> what the public function returns. With `keep` that
+# (norm, out, backend, keep, inputs, seed) -> what the public function returns. With `keep` that
 # includes an object with `backward(dy, dtotal)` and `moments`.
-Route: TypeAlias = Callable[[Norm, tuple[Any, ...], Any, Any, Any, bool], Any]
+Route: TypeAlias = Callable[[Norm, Any, Any, bool, tuple[Any, ...], Any], Any]
 
 
 def run(
     arrays: Arrays, norm: Norm, inputs: tuple[Any, ...], out: Any, seed: Any, keep: bool
 ) -> Any:
     operation, inputs = prepare(arrays, norm, inputs)
+    if out is not None:
+        return operation.forward(inputs, out, seed, keep)
+    return program_of(operation, norm, seed is not None, keep)(inputs, seed)
+
+
+def program_of(operation: Operation, norm: Norm, seeded: bool, keep: bool) -> Compiled:
+    """For a call without `out`."""
     if norm[0] == "moments":
-        return operation.moments(inputs)
-    return operation.forward(inputs, out, seed, keep)
+        return operation.moments_program()
+    return operation.forward_program(keep, seeded)
 
 
 def check_backend(backend: Any, device: str) -> None:
@@ -39,7 +48,7 @@ def check_backend(backend: Any, device: str) -> None:
 
 
 def _host(
-    norm: Norm, inputs: tuple[Any, ...], out: Any, backend: Any, seed: Any, keep: bool
+    norm: Norm, out: Any, backend: Any, keep: bool, inputs: tuple[Any, ...], seed: Any
 ) -> Any:
     if backend is not None:
         if backend == "cuda":
@@ -47,14 +56,24 @@ def _host(
 
             return run_on_gpu(norm, inputs, out, seed, keep)
         check_backend(backend, "cpu")
-    return run(HOST, norm, inputs, out, seed, keep)
+    operation, accepted = prepare(HOST, norm, inputs)
+    if out is not None:
+        return operation.forward(accepted, out, seed, keep)
+    program = program_of(operation, norm, seed is not None, keep)
+    taught = program if accepted[MASK] is inputs[MASK] else validating(HOST, program)
+    HOST_CALLS.teach(taught, norm, out, backend, keep, inputs, seed)
+    ROUTES[ndarray] = HOST_CALLS.call
+    return program(accepted, seed)
+
+
+HOST_CALLS = Memo(_host)
 
 
 def _device_route() -> Route:
     from normkit._cuda import arrays_of
 
     def route(
-        norm: Norm, inputs: tuple[Any, ...], out: Any, backend: Any, seed: Any, keep: bool
+        norm: Norm, out: Any, backend: Any, keep: bool, inputs: tuple[Any, ...], seed: Any
     ) -> Any:
         if backend is not None:
             check_backend(backend, "cuda")
@@ -82,15 +101,18 @@ def _find_route(kind: type) -> Route:
     return _host if library is None else _device_route()
 
 
-class _Routes:
-    def __getitem__(self, kind: type) -> Route:
-        if kind is ndarray:
-            return _host
-        # A compiled graph that had looked into the cache would be discarded whenever that grew.
-        torch = sys.modules.get("torch")
-        if torch is not None and torch.compiler.is_dynamo_compiling():
-            return _torch_route() if issubclass(kind, torch.Tensor) else _host
-        return _find_route(kind)
+def route(
+    norm: Norm, out: Any, backend: Any, keep: bool, inputs: tuple[Any, ...], seed: Any
+) -> Any:
+    """For an x of any type."""
+    kind: type = type(inputs[0])
+    torch = sys.modules.get("torch")
+    # A compiled graph that had looked into the cache would be discarded whenever that grew.
+    if torch is not None and torch.compiler.is_dynamo_compiling():
+        found = _torch_route() if issubclass(kind, torch.Tensor) else _host
+    else:
+        found = _find_route(kind)
+    return found(norm, out, backend, keep, inputs, seed)
 
 
-ROUTES = _Routes()
+ROUTES: dict[type, Route] = {ndarray: _host}  # shortcuts past `route`

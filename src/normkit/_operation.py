@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 import secrets
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -15,9 +16,12 @@ from normkit._arrays import Arrays, Form
 from normkit._backend import Array, Kernels, Problem
 from normkit._layout import dense, fits, memory_order
 from normkit._moments import Moments
-from normkit._plan import INPUTS, MASK, Norm, Plan, make_plan
+from normkit._native.memo import Memo, key_function, remember
+from normkit._native.program import Compiled, Program
+from normkit._plan import INPUTS, MASK, Norm, Plan, make_plan, plain
 
-_MOST_CACHED = 1024  # a plan and its kernels' settings take about 10 KB
+# Whether backward is to give the gradient of x, those of the parameters, and that of the residual.
+Wanted: TypeAlias = tuple[bool, bool, bool]
 
 
 class Gradients(NamedTuple):
@@ -33,14 +37,10 @@ def prepare(
     arrays: Arrays, norm: Norm, inputs: tuple[Any, ...]
 ) -> tuple[Operation, tuple[Array, ...]]:
     """The checked operation for a call, and the call's inputs as arrays."""
-    # 2.0 and True equal 2 and 1 as keys, but are refused as axes and group counts.
-    options: Any = norm, type(norm[1]), type(norm[2])
-    try:
-        return arrays.operations[options, arrays.fingerprint(inputs)], inputs
-    except (KeyError, TypeError):  # a TypeError is an unhashable option
-        pass
-    if isinstance(norm[1], list | range):
-        return prepare(arrays, (norm[0], tuple(norm[1]), *norm[2:]), inputs)
+    options = key_function()(norm, (), None) or plain(norm)
+    operation = arrays.prepared.get((options, arrays.fingerprint(inputs)))
+    if operation is not None:
+        return operation, inputs
     if inputs[0] is None:
         raise TypeError("x is None: expected an array")
     accepted = [
@@ -53,21 +53,22 @@ def prepare(
         accepted[MASK] = arrays.valid(mask)
     inputs = tuple(accepted)
 
-    key = options, arrays.fingerprint(inputs)
-    cacheable = all(isinstance(option, Hashable) for option in norm)
-    operation = arrays.operations.get(key) if cacheable else None
+    forms = arrays.fingerprint(inputs)
+    operation = arrays.prepared.get((options, forms))
     if operation is None:
-        forms = tuple(None if array is None else arrays.form(array) for array in inputs)
-        operation = Operation(arrays, make_plan(norm, forms))
-        if cacheable:
-            _remember(arrays.operations, key, operation)
+        plan = make_plan(norm, tuple(a if a is None else arrays.form(a) for a in inputs))
+        operation = Operation(arrays, plan)
+        remember(arrays.prepared, forms and (options, forms), operation)
     return operation, inputs
 
 
-def _remember(cache: dict[Hashable, Any], key: Hashable, value: Any) -> None:
-    if len(cache) >= _MOST_CACHED:
-        cache.clear()
-    cache[key] = value
+def validating(arrays: Arrays, program: Compiled) -> Compiled:
+    """The program, for inputs whose mask is numeric."""
+
+    def run(inputs: tuple[Array, ...], seed: Any) -> Any:
+        return program((*inputs[:MASK], arrays.valid(inputs[MASK]), *inputs[MASK + 1 :]), seed)
+
+    return run
 
 
 class _Empty:
@@ -96,18 +97,15 @@ class _Stage:
 
 
 class Operation:
-    """A plan, bound to one library and device."""
+    """A plan, bound to one library and device. Each way to call it is written as a `Program`."""
 
     def __init__(self, arrays: Arrays, plan: Plan) -> None:
         self.arrays, self.plan = arrays, plan
-        self._stage = _Stage(arrays, plan.problem, plan.work)
-        self._direct = not any(plan.copied) and fits(plan.work, plan.y)
-        self._add, self._dropout = plan.problem.add, plan.problem.dropout
-        self._new_stats = arrays.allocator(plan.stats)
-        self._new_moments = plan.moments and arrays.allocator(plan.moments)
-        self._new_dweight, self._new_dbias = (f and arrays.allocator(f) for f in plan.forms[1:3])
-        self._gradient_stages: dict[Hashable, tuple[_Stage, bool]] = {}
+        self._stages = {plan.work.dtype: _Stage(arrays, plan.problem, plan.work)}
+        self._programs: dict[Hashable, Compiled] = {}
         self._fitting_outs: dict[Hashable, bool] = {}
+        # It takes what is wanted, (dy, dtotal, x, weight, mask, stats, means), and the seed.
+        self.gradients = Memo(self._check_and_differentiate)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Operation, (self.arrays, self.plan)
@@ -116,49 +114,64 @@ class Operation:
         self, inputs: tuple[Array, ...], out: Array = None, seed: Any = None, keep: bool = False
     ) -> Any:
         """y, or (y, total) for a fused add. With `keep`, that result and a `Saved`."""
-        if seed is not None:
-            seed = _checks.seed(seed)
-        else:
-            seed = secrets.randbits(64) if self._dropout else 0
-        stage = self._stage
         if out is None:
-            y = stage.new()
+            return self.forward_program(keep, seed is not None)(inputs, seed)
+        target, usable = self.target(out, inputs, keep)
+        return self.forward_program(keep, seed is not None, usable)((*inputs, target, out), seed)
+
+    def forward_program(self, keep: bool, seeded: bool, usable: bool | None = None) -> Compiled:
+        """It takes the inputs and the seed.
+
+        Unless `usable` is None, what `target` gave and `out` itself follow the inputs.
+        """
+        key = keep, seeded, usable
+        return self._programs.get(key) or self._programs.setdefault(key, self._forward(*key))
+
+    def _forward(self, keep: bool, seeded: bool, usable: bool | None) -> Compiled:
+        plan, stage = self.plan, self._stages[self.plan.work.dtype]
+        p = Program(len(INPUTS) + 2 * (usable is not None))
+        inputs, outs = p.arrays[: len(INPUTS)], p.arrays[len(INPUTS) :]
+        if seeded:
+            seed = p.call(_checks.seed, p.extra)
         else:
-            target, usable = self.target(out, inputs, keep)
-            y = target if usable else stage.new()
-        total = stage.new() if self._add else None
-        stats = moments = None
-        if keep:
-            stats = self._new_stats()
-            moments = self._new_moments and self._new_moments()
+            seed = p.call(secrets.randbits, 64) if plan.problem.dropout else 0
+        y = outs[0] if usable else p.call(stage.new)
+        total = p.call(stage.new) if plan.problem.add else None
+        stats, fields = (
+            self._new(p, form) if keep else None for form in (plan.stats, plan.moments)
+        )
+        buffers = (*self._staged(p, inputs), y, total, stats, fields)
+        p.call(stage.kernels.forward, self.arrays, buffers, seed)
 
-        staged = inputs if self._direct else self._staged(inputs)
-        stage.kernels.forward(self.arrays, staged + (y, total, stats, moments), seed)  # noqa: RUF005
-
-        if out is not None:
-            if not usable:
-                self.arrays.copy(target, y)
-            y = out
-        if not self._direct:
-            y = y if out is not None else self._as(y, self.plan.y)
-            total = self._as(total, self.plan.total)
+        if usable is False:
+            p.call(self.arrays.copy, outs[0], y)
+        y = outs[1] if outs else self._as(p, y, plan.work, plan.y)
+        total = self._as(p, total, plan.work, plan.total)
         result = y if total is None else (y, total)
         if not keep:
-            return result
-        x = inputs[0] if total is None else total
-        return result, Saved(self, x, inputs[1], inputs[MASK], stats, moments, seed)
+            return p.returning(result)
+        x, weight, mask = inputs[0] if total is None else total, inputs[1], inputs[MASK]
+        kept = dict(x=x, weight=weight, mask=mask, stats=stats, fields=fields, seed=seed)
+        return p.returning((result, p.instance(Saved, operation=self, **kept)))
 
     def moments(self, inputs: tuple[Array, ...]) -> Moments:
-        assert self._new_moments is not None
-        fields = self._new_moments()
-        buffers = (*self._staged(inputs), None, None, None, fields)
-        self._stage.kernels.forward(self.arrays, buffers, 0)
-        return self.unpack_moments(fields)
+        return self.moments_program()(inputs, None)
+
+    def moments_program(self) -> Compiled:
+        if "moments" not in self._programs:
+            p, kernels = Program(len(INPUTS)), self._stages[self.plan.work.dtype].kernels
+            fields = self._new(p, self.plan.moments)
+            buffers = (*self._staged(p, p.arrays), None, None, None, fields)
+            p.call(kernels.forward, self.arrays, buffers, 0)
+            self._programs["moments"] = p.returning(p.call(self.unpack_moments, fields))
+        return self._programs["moments"]
 
     def unpack_moments(self, fields: Array) -> Moments:
         count, mean, rest, var = (self.arrays.field(fields, field) for field in range(4))
         form = self.arrays.form(count)
-        whole = self._as(count, dense(form.shape, np.dtype(np.int64), memory_order(form)))
+        whole = self.arrays.empty(dense(form.shape, np.dtype(np.int64), memory_order(form)))
+        if 0 not in form.shape:
+            self.arrays.copy(whole, count)
         return Moments(whole, mean, var, rest)
 
     def backward(
@@ -173,76 +186,80 @@ class Operation:
         want_residual: bool = True,
     ) -> Gradients:
         """`means`, and `want_x=False`, are for given statistics only: see `Kernels.backward`."""
-        arrays, plan = self.arrays, self.plan
-        x, weight, mask, stats = saved.x, saved.weight, saved.mask, saved.stats
+        given = dy, dtotal, saved.x, saved.weight, saved.mask, saved.stats, means
+        return self.gradients.call((want_x, want_parameters, want_residual), given, saved.seed)
+
+    def _check_and_differentiate(
+        self, wanted: Wanted, given: tuple[Any, ...], seed: int
+    ) -> Gradients:
         # The saved arrays are part of the key, as their owner may have changed their form since.
-        known = self._gradient_stages.get(arrays.fingerprint((dy, dtotal, x, weight, mask, stats)))
-        if known is None:
-            dy, dtotal, known = self._check_gradients(saved, dy, dtotal)
-        stage, direct = known
-        if not direct:
-            dy, dtotal, x = (self._as(array, stage.form) for array in (dy, dtotal, x))
-            weight, mask = self._as(weight, plan.forms[1]), self._staged_mask(mask)
-            stats = self._as(stats, plan.stats)
+        arrays, (dy, dtotal, *others) = self.arrays, given
+        program = self._programs.get((wanted, arrays.fingerprint(given)))
+        if program is None:
+            given = *self._accept_gradients(dy, dtotal), *others
+            key = wanted, arrays.fingerprint(given)
+            program = self._programs.get(key) or self._backward(wanted, given)
+            remember(self._programs, key[1] and key, program)
+        self.gradients.teach(program, wanted, given, seed)
+        return program(given, seed)
 
-        dx = stage.new() if want_x else None
-        dresidual = stage.new() if self._add and want_residual else None
-        dweight = dbias = None
-        if want_parameters:
-            dweight = self._new_dweight and self._new_dweight()
-            dbias = self._new_dbias and self._new_dbias()
-        buffers = dy, x, weight, mask, stats, dtotal, means, dx, dresidual, dweight, dbias
-        stage.kernels.backward(arrays, buffers, saved.seed)
-        if not direct:
-            dx, dresidual = self._as(dx, plan.y), self._as(dresidual, plan.residual_gradient)
-        return tuple.__new__(Gradients, (dx, dweight, dbias, dresidual))
-
-    def _check_gradients(
-        self, saved: Saved, dy: Any, dtotal: Any
-    ) -> tuple[Array, Array, tuple[_Stage, bool]]:
-        arrays, plan = self.arrays, self.plan
+    def _accept_gradients(self, dy: Any, dtotal: Any) -> tuple[Array, Array]:
         if dy is None:
-            raise TypeError(f"dy is None: expected an array of y's shape {plan.y.shape}")
-        if dtotal is not None and not self._add:
+            raise TypeError(f"dy is None: expected an array of y's shape {self.plan.y.shape}")
+        if dtotal is not None and not self.plan.problem.add:
             raise ValueError("got dtotal: expected it only after add_layer_norm or add_rms_norm")
-        dy = arrays.accept("dy", dy)
-        dtotal = None if dtotal is None else arrays.accept("dtotal", dtotal)
-        named = {"dy": dy, "dtotal": dtotal, "the saved x": saved.x}
-        forms = {name: arrays.form(array) for name, array in named.items() if array is not None}
-        dtype = plan.work.dtype
-        for name, form in forms.items():
-            _checks.shape(name, form, plan.y.shape, "the shape of y")
-            # Rounding a wider gradient to a narrower x would cost accuracy, so x is widened.
-            if _checks.floating(name, form.dtype) != dtype:
-                dtype = plan.problem.compute
-        stage = self._stage
-        if dtype != plan.work.dtype:
-            form = dense(plan.work.shape, dtype, plan.order)
-            stage = _Stage(arrays, replace(plan.problem, dtype=dtype), form)
-        results = [form for form in (plan.y, plan.residual_gradient) if form]
-        direct = self._direct and all(fits(f, stage.form) for f in (*forms.values(), *results))
-        direct = (0 in plan.y.shape or self._check_saved(saved)) and direct
-        key = arrays.fingerprint((dy, dtotal, saved.x, saved.weight, saved.mask, saved.stats))
-        if key is not None:
-            _remember(self._gradient_stages, key, (stage, direct))
-        return dy, dtotal, (stage, direct)
+        accept = self.arrays.accept
+        return accept("dy", dy), None if dtotal is None else accept("dtotal", dtotal)
 
-    def _check_saved(self, saved: Saved) -> bool:
-        """Whether the saved weight and statistics are still in the form that kernels need."""
-        arrays, plan, unchanged = self.arrays, self.plan, True
-        for name, array, form in (
-            ("the saved weight", saved.weight, plan.forms[1]),
-            ("the saved statistics", saved.stats, plan.stats),
-            ("the saved mask", saved.mask, plan.mask),
-        ):
+    def _backward(self, wanted: Wanted, given: tuple[Array, ...]) -> Compiled:
+        plan, p = self.plan, Program(len(given))
+        forms: list[Any] = [None if array is None else self.arrays.form(array) for array in given]
+        stage = self._gradient_stage(*forms[:3])
+        if 0 not in plan.y.shape:
+            self._check_saved(*forms[3:6])
+        needed = stage.form, stage.form, stage.form, plan.forms[1], None, plan.stats, None
+        dy, dtotal, x, weight, mask, stats, means = map(
+            partial(self._as, p), p.arrays, forms, needed
+        )
+        mask = self._staged_mask(p, mask)
+
+        want_x, want_parameters, want_residual = wanted
+        dx = p.call(stage.new) if want_x else None
+        dresidual = p.call(stage.new) if plan.problem.add and want_residual else None
+        dweight, dbias = (self._new(p, f) if want_parameters else None for f in plan.forms[1:3])
+        buffers = dy, x, weight, mask, stats, dtotal, means, dx, dresidual, dweight, dbias
+        p.call(stage.kernels.backward, self.arrays, buffers, p.extra)
+        dx = self._as(p, dx, stage.form, plan.y)
+        dresidual = self._as(p, dresidual, stage.form, plan.residual_gradient)
+        return p.returning(p.call(tuple.__new__, Gradients, (dx, dweight, dbias, dresidual)))
+
+    def _gradient_stage(self, *forms: Form | None) -> _Stage:
+        plan = self.plan
+        dtype = plan.work.dtype
+        for name, form in zip(("dy", "dtotal", "the saved x"), forms, strict=True):
             if form is not None:
-                _checks.shape(name, arrays.form(array), form.shape, "as in the forward call")
-                unchanged &= fits(arrays.form(array), form)
-        if plan.mask and not plan.copied[MASK] and not fits(arrays.form(saved.mask), plan.mask):
+                _checks.shape(name, form, plan.y.shape, "the shape of y")
+                # Rounding a wider gradient to a narrower x would cost accuracy, so x is widened.
+                if _checks.floating(name, form.dtype) != dtype:
+                    dtype = plan.problem.compute
+        if dtype not in self._stages:
+            form = dense(plan.work.shape, dtype, plan.order)
+            self._stages[dtype] = _Stage(self.arrays, replace(plan.problem, dtype=dtype), form)
+        return self._stages[dtype]
+
+    def _check_saved(self, weight: Form, mask: Form, stats: Form) -> None:
+        plan = self.plan
+        for name, form, before in (
+            ("the saved weight", weight, plan.forms[1]),
+            ("the saved statistics", stats, plan.stats),
+            ("the saved mask", mask, plan.mask),
+        ):
+            if before is not None:
+                _checks.shape(name, form, before.shape, "as in the forward call")
+        if plan.mask and not plan.copied[MASK] and not fits(mask, plan.mask):
             raise ValueError(
                 "the saved mask has changed its strides or dtype since the forward call"
             )
-        return unchanged
 
     def target(self, out: Any, inputs: tuple[Array, ...], keep: bool) -> tuple[Array, bool]:
         """`out` as an array, and whether kernels may write straight to it."""
@@ -255,7 +272,7 @@ class Operation:
             form = arrays.form(out)
             _checks.out(form, self.plan.y)
             fitting = fits(form, self.plan.work)
-            _remember(self._fitting_outs, arrays.fingerprint((out,)), fitting)
+            remember(self._fitting_outs, arrays.fingerprint((out,)), fitting)
         if not arrays.writable(out):
             raise ValueError("out is read-only: expected a writable array")
         for name, array in zip(INPUTS, inputs, strict=True):
@@ -267,39 +284,40 @@ class Operation:
                 fitting &= array is out and name in ("x", "residual")
         return out, fitting
 
-    def _staged(self, inputs: tuple[Array, ...]) -> tuple[Array, ...]:
-        plan = self.plan
-        return tuple(
-            self._staged_mask(array)
-            if index == MASK
-            else self._copy(array, form)
-            if copy
-            else array
-            for index, (array, form, copy) in enumerate(
-                zip(inputs, plan.forms, plan.copied, strict=True)
-            )
-        )
-
-    def _staged_mask(self, mask: Array) -> Array:
-        if not self.plan.copied[MASK]:
-            return mask
-        return self._copy(self.ranked(mask), self.plan.forms[MASK])
-
     def ranked(self, mask: Array) -> Array:
         """The mask at x's rank."""
         shape = self.plan.mask_shape
         return None if mask is None or shape is None else self.arrays.reshape(mask, shape)
 
-    def _as(self, array: Array, form: Form | None) -> Array:
-        """The array in this form, copied only if it must be."""
-        if array is None or form is None or fits(self.arrays.form(array), form):
-            return array
-        return self._copy(array, form)
+    # The rest add steps to a program.
 
-    def _copy(self, array: Array, form: Any) -> Array:
-        copy = self.arrays.empty(form)
-        if 0 not in form.shape and 0 not in array.shape:
-            self.arrays.copy(copy, array)
+    def _new(self, p: Program, form: Form | None) -> Any:
+        return form and p.call(self.arrays.allocator(form))
+
+    def _staged(self, p: Program, inputs: Sequence[Any]) -> list[Any]:
+        staged = list(inputs)
+        for index, form in enumerate(self.plan.forms):
+            if index == MASK:
+                staged[index] = self._staged_mask(p, inputs[index])
+            elif self.plan.copied[index]:
+                staged[index] = self._copy(p, inputs[index], form)
+        return staged
+
+    def _staged_mask(self, p: Program, mask: Any) -> Any:
+        if not self.plan.copied[MASK]:
+            return mask
+        return self._copy(p, p.call(self.ranked, mask), self.plan.forms[MASK])
+
+    def _as(self, p: Program, array: Any, own: Form | None, form: Form | None) -> Any:
+        """An array of the form `own` in another, copied only if it must be."""
+        if array is None or own is None or form is None or fits(own, form):
+            return array
+        return self._copy(p, array, form)
+
+    def _copy(self, p: Program, array: Any, form: Any) -> Any:
+        copy = self._new(p, form)
+        if 0 not in self.plan.y.shape:
+            p.call(self.arrays.copy, copy, array)
         return copy
 
 
@@ -326,7 +344,8 @@ class Saved:
         self.stats, self.fields, self.seed = stats, fields, seed
 
     def backward(self, dy: Any, dtotal: Any) -> Gradients:
-        return self.operation.backward(self, dy, dtotal)
+        given = dy, dtotal, self.x, self.weight, self.mask, self.stats, None
+        return self.operation.gradients.call((True, True, True), given, self.seed)
 
     @property
     def moments(self) -> Moments:

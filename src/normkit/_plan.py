@@ -19,6 +19,7 @@ Norm: TypeAlias = tuple[str, Any, Any, Any, Any]
 # A call's arrays travel as a tuple in this order, with None for those that it lacks.
 INPUTS = ("x", "weight", "bias", "mask", "residual", "mean", "var", "mean_rest")
 MASK = INPUTS.index("mask")
+OVER_CHANNELS = ("batch_norm", "group_norm", "instance_norm")
 
 
 @dataclass(frozen=True)
@@ -38,13 +39,25 @@ class Plan:
     moments: Form | None  # where forward computes them: MOMENT_FIELDS, then the kept axes
 
 
-def make_plan(norm: Norm, inputs: tuple[Form | None, ...]) -> Plan:
+def plain(norm: Norm) -> Norm:
+    """The options as Python's own numbers and tuples."""
     name, axis, groups, eps, dropout = norm
+    if name in OVER_CHANNELS:
+        axis = _checks.integer("channel_axis", axis)
+    elif isinstance(axis, tuple | list | range):
+        axis = tuple([_checks.integer("axis", each) for each in axis])
+    else:
+        axis = _checks.integer("axis", axis)
+    groups, eps = _checks.integer("groups", groups), _checks.real("eps", eps)
+    return name, axis, groups, eps, _checks.real("dropout", dropout, most=1)
+
+
+def make_plan(norm: Norm, inputs: tuple[Form | None, ...]) -> Plan:
+    name, axis, groups, eps, dropout = plain(norm)
     x, _, _, mask, residual, mean, var, _ = inputs
     assert x is not None
     named = {key: form for key, form in zip(INPUTS, inputs, strict=True) if form is not None}
     dtypes = {key: _checks.floating(key, form.dtype) for key, form in named.items()}
-    eps, dropout = _checks.real("eps", eps), _checks.real("dropout", dropout, most=1)
     roles = _roles(name, axis, groups, x.shape)
     _check_shapes(name, roles, named)
 
@@ -109,7 +122,7 @@ def widest(first: np.dtype, second: np.dtype) -> np.dtype:
 
 
 def _roles(name: str, axis: Any, groups: Any, shape: tuple[int, ...]) -> Roles:
-    if name not in ("batch_norm", "group_norm", "instance_norm"):
+    if name not in OVER_CHANNELS:
         reduced = _checks.axes("axis", axis, shape)
         return Roles(reduced, () if name == "moments" else reduced, 1)
 
@@ -117,7 +130,7 @@ def _roles(name: str, axis: Any, groups: Any, shape: tuple[int, ...]) -> Roles:
     if len(shape) < least:
         needed = "a batch, a channel and a spatial" if least == 3 else "a batch and a channel"
         raise ValueError(f"x has shape {shape}: {name} expects at least {needed} axis")
-    features = _checks.axes("channel_axis", _checks.integer("channel_axis", axis), shape)
+    features = _checks.axes("channel_axis", axis, shape)
     channels = shape[features[0]]
     others = tuple(a for a in range(len(shape)) if a not in features)
     if name == "batch_norm":

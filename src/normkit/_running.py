@@ -13,11 +13,14 @@ from numba.extending import NativeValue, models, register_jitable, register_mode
 
 from normkit._backend import FLOAT32, FLOAT64, Array
 from normkit._cpu.compile import OPTIONS, compiled
+from normkit._cpu.launch import address_of
 from normkit._cpu.objects import PythonObject
 from normkit._cpu.vector import emitting
 from normkit._cuda import running_kernel
 from normkit._moments import Moments, unpack
 from normkit._namespace import NAMESPACES, NUMPY, common
+from normkit._native.memo import Memo
+from normkit._native.program import Compiled, Program
 
 _CUMULATIVE = -1.0  # stands for momentum=None in compiled code
 _INT64 = np.dtype(np.int64)
@@ -96,26 +99,38 @@ def advanced_in_place(
     saved: Any, mean: Array, var: Array, batches: Array, momentum: float | None, unbiased: bool
 ) -> bool:
     """`advance` as one kernel on batch or instance norm's saved moments, if the arrays allow."""
-    fields: Any = getattr(saved, "fields", None)
+    buffers: tuple[Any, ...] = getattr(saved, "fields", None), mean, var, batches
+    if type(mean) is np.ndarray:
+        return _ON_HOST.call(unbiased, buffers, momentum)
+    if not _kernel_takes(*buffers) or buffers[0].ndim > 2:
+        return False
+    arrays = saved.operation.arrays
+    kernel = running_kernel(mean.dtype, mean.data.device_id)
+    kernel(arrays.addresses(buffers), mean.size, momentum, unbiased, arrays.stream())
+    return True
+
+
+def _advanced_on_host(unbiased: bool, buffers: tuple[Any, ...], momentum: float | None) -> bool:
+    if not _kernel_takes(*buffers):
+        return False
+    program = cpu_program(buffers[1].dtype, buffers[0].shape, unbiased, momentum is None)
+    _ON_HOST.teach(program, unbiased, buffers, momentum)
+    return program(buffers, momentum)
+
+
+_ON_HOST = Memo(_advanced_on_host)
+
+
+def _kernel_takes(fields: Any, mean: Array, var: Array, batches: Array) -> bool:
     if not type(fields) is type(mean) is type(var) is type(batches):
         return False
     dtype, channels, space = mean.dtype, fields.shape[-1], NAMESPACES[type(fields)]
     if space.name not in _DESCRIBE or dtype not in (FLOAT32, FLOAT64):
         return False
     describe = _DESCRIBE[space.name]
-    shape, _, dense, place = describe(fields)
+    _, _, dense, place = describe(fields)
     fit = describe(mean) == describe(var) == ((channels,), dtype, True, place)
-    if not (fit and dense) or describe(batches) != ((), _INT64, True, place):
-        return False
-    if space is NUMPY:
-        cpu_kernel(dtype)(fields, mean, var, batches, shape, momentum, unbiased)
-    elif len(shape) > 2:
-        return False
-    else:
-        arrays = saved.operation.arrays
-        addresses = arrays.addresses((fields, mean, var, batches))
-        running_kernel(dtype, place)(addresses, channels, momentum, unbiased, arrays.stream())
-    return True
+    return fit and dense and describe(batches) == ((), _INT64, True, place)
 
 
 def _advance_in_place(
@@ -133,29 +148,41 @@ def _advance_in_place(
     starting = momentum == _CUMULATIVE and batches[0] == 0
     if momentum == _CUMULATIVE:
         momentum = 1 / (batches[0] + 1)
-    updated = spoilt = False
-    field = examples * channels
+    arrays, rule = (fields, mean, var), (momentum, unbiased, largest)
+    if examples == 1:  # knowing this, LLVM works on vectors of channels
+        updated, spoilt = _advance_channels(arrays, 1, channels, rule)
+    else:
+        updated, spoilt = _advance_channels(arrays, examples, channels, rule)
+    batches[0] += updated > 0 and not (starting and spoilt > 0)
+
+
+@register_jitable(error_model="numpy", forceinline=True)
+def _advance_channels(arrays: Any, examples: int, channels: int, rule: Any) -> tuple[int, int]:
+    """How many were updated, and how many had data that would spoil them."""
+    (fields, mean, var), (momentum, unbiased, largest) = arrays, rule
+    field, updated, spoilt = examples * channels, 0, 0
     for c in range(channels):
         used, new_mean, new_var = 0, 0.0, 0.0
         for example in range(examples):
             at = example * channels + c
-            if fields[at] > unbiased:
+            count, own_mean, own_var = fields[at], fields[field + at], fields[3 * field + at]
+            if count > unbiased:
                 used += 1
-                new_mean += fields[field + at]
-                new_var += estimate(fields[at], fields[3 * field + at], unbiased)
+                new_mean += own_mean
+                new_var += estimate(count, own_var, unbiased)
         if used > 1:
             new_mean, new_var = new_mean / used, new_var / used
         new_mean, mean_fits = blend(mean[c], new_mean, momentum, largest)
         new_var, var_fits = blend(var[c], new_var, momentum, largest)
-        if used and mean_fits and var_fits:
-            mean[c], var[c], updated = new_mean, new_var, True
-        elif used:
-            spoilt = True
-    batches[0] += updated and not (starting and spoilt)
+        usable = (used > 0) & mean_fits & var_fits
+        if usable:
+            mean[c], var[c] = new_mean, new_var
+        updated, spoilt = updated + usable, spoilt + ((used > 0) & (not usable))
+    return updated, spoilt
 
 
 class _Buffer(numba.types.CPointer):
-    """From Python, a NumPy array or an address."""
+    """From Python, a NumPy array or a tensor."""
 
 
 register_model(_Buffer)(models.PointerModel)
@@ -164,30 +191,27 @@ register_model(_Buffer)(models.PointerModel)
 @unbox(_Buffer)
 def _unbox_buffer(kind: _Buffer, item: Any, c: Any) -> NativeValue:
     with emitting(c.builder):
-        address = PythonObject(c.pyapi, item).as_word().ir
+        address = address_of(PythonObject.of(item)).ir
     return NativeValue(c.builder.inttoptr(address, c.context.get_value_type(kind)))
 
 
 @cache
-def cpu_kernel(dtype: np.dtype) -> Callable[..., None]:
-    """`advance` in place and in one call, for float32 or float64 statistics in host memory.
-
-    The kernel takes `(fields, mean, var, batches, shape, momentum, unbiased)`, and checks nothing.
-    The first four are dense NumPy arrays or addresses: batch or instance norm's `Saved.fields`, the
-    running statistics and the int64 counter. `shape` is that of the fields.
-    """
+def _cpu_kernel(dtype: np.dtype) -> Callable[..., None]:
     stored = numba.from_dtype(dtype)
     buffers = map(_Buffer, (numba.float64, stored, stored, numba.int64))
     sizes = numba.int64, numba.int64
     signature = numba.void(*buffers, *sizes, numba.float64, numba.bool_, numba.float64)
-    kernel = compiled(numba.njit, _advance_in_place, signature, **OPTIONS).get_overload(signature)
-    largest = NUMPY.largest(dtype)
+    return compiled(numba.njit, _advance_in_place, signature, **OPTIONS).get_overload(signature)
 
-    def run(
-        fields: Any, mean: Any, var: Any, batches: Any, shape: Any, momentum: Any, unbiased: bool
-    ) -> None:
-        momentum = _CUMULATIVE if momentum is None else momentum
-        examples = shape[1] if len(shape) > 2 else 1
-        kernel(fields, mean, var, batches, examples, shape[-1], momentum, unbiased, largest)
 
-    return run
+def cpu_program(dtype: np.dtype, shape: Any, unbiased: bool, cumulative: bool) -> Compiled:
+    """`advance` in place, for float32 or float64 statistics in host memory. It returns True.
+
+    It takes `(fields, mean, var, batches)` and the momentum, and checks nothing. These are dense
+    arrays or tensors: batch or instance norm's `Saved.fields`, which have this shape, the running
+    statistics and the int64 counter.
+    """
+    p, examples = Program(4), shape[1] if len(shape) > 2 else 1
+    rule = _CUMULATIVE if cumulative else p.extra, unbiased, NUMPY.largest(dtype)
+    p.call(_cpu_kernel(dtype), *p.arrays, examples, shape[-1], *rule)
+    return p.returning(True)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from typing import Literal, TypeAlias
 
+from normkit import _dispatch
 from normkit._backend import Array
-from normkit._dispatch import ROUTES
+from normkit._dispatch import route
 from normkit._operation import Gradients, Saved
 
 Axis: TypeAlias = int | tuple[int, ...]
 Backend: TypeAlias = Literal["cpu", "cuda"] | None
+ROUTES = _dispatch.ROUTES  # Python calls the methods of an imported name more slowly
 
 
 def layer_norm(
@@ -43,7 +45,7 @@ def layer_norm(
     """
     norm = "layer_norm", axis, 1, eps, 0.0
     inputs = x, weight, bias, mask, None, None, None, None
-    return ROUTES[type(x)](norm, inputs, out, backend, None, False)
+    return ROUTES.get(type(x), route)(norm, out, backend, False, inputs, None)
 
 
 def layer_norm_forward(
@@ -60,7 +62,7 @@ def layer_norm_forward(
     """`layer_norm`, returning `(y, saved)` for `backward`."""
     norm = "layer_norm", axis, 1, eps, 0.0
     inputs = x, weight, bias, mask, None, None, None, None
-    return ROUTES[type(x)](norm, inputs, out, backend, None, True)
+    return ROUTES.get(type(x), route)(norm, out, backend, True, inputs, None)
 
 
 def rms_norm(
@@ -82,7 +84,7 @@ def rms_norm(
     """
     norm = "rms_norm", axis, 1, eps, 0.0
     inputs = x, weight, bias, mask, None, None, None, None
-    return ROUTES[type(x)](norm, inputs, out, backend, None, False)
+    return ROUTES.get(type(x), route)(norm, out, backend, False, inputs, None)
 
 
 def rms_norm_forward(
@@ -99,7 +101,7 @@ def rms_norm_forward(
     """`rms_norm`, returning `(y, saved)` for `backward`."""
     norm = "rms_norm", axis, 1, eps, 0.0
     inputs = x, weight, bias, mask, None, None, None, None
-    return ROUTES[type(x)](norm, inputs, out, backend, None, True)
+    return ROUTES.get(type(x), route)(norm, out, backend, True, inputs, None)
 
 
 def batch_norm(
@@ -123,7 +125,7 @@ def batch_norm(
     """
     norm = "batch_norm", channel_axis, 1, eps, 0.0
     inputs = x, weight, bias, mask, None, mean, var, None
-    return ROUTES[type(x)](norm, inputs, out, backend, None, False)
+    return ROUTES.get(type(x), route)(norm, out, backend, False, inputs, None)
 
 
 def batch_norm_forward(
@@ -142,7 +144,7 @@ def batch_norm_forward(
     """`batch_norm`, returning `(y, saved)` for `backward`."""
     norm = "batch_norm", channel_axis, 1, eps, 0.0
     inputs = x, weight, bias, mask, None, mean, var, None
-    return ROUTES[type(x)](norm, inputs, out, backend, None, True)
+    return ROUTES.get(type(x), route)(norm, out, backend, True, inputs, None)
 
 
 def group_norm(
@@ -165,7 +167,7 @@ def group_norm(
     """
     norm = "group_norm", channel_axis, groups, eps, 0.0
     inputs = x, weight, bias, mask, None, None, None, None
-    return ROUTES[type(x)](norm, inputs, out, backend, None, False)
+    return ROUTES.get(type(x), route)(norm, out, backend, False, inputs, None)
 
 
 def group_norm_forward(
@@ -183,7 +185,7 @@ def group_norm_forward(
     """`group_norm`, returning `(y, saved)` for `backward`."""
     norm = "group_norm", channel_axis, groups, eps, 0.0
     inputs = x, weight, bias, mask, None, None, None, None
-    return ROUTES[type(x)](norm, inputs, out, backend, None, True)
+    return ROUTES.get(type(x), route)(norm, out, backend, True, inputs, None)
 
 
 def instance_norm(
@@ -203,7 +205,7 @@ def instance_norm(
     """
     norm = "instance_norm", channel_axis, 1, eps, 0.0
     inputs = x, weight, bias, mask, None, None, None, None
-    return ROUTES[type(x)](norm, inputs, out, backend, None, False)
+    return ROUTES.get(type(x), route)(norm, out, backend, False, inputs, None)
 
 
 def instance_norm_forward(
@@ -220,7 +222,7 @@ def instance_norm_forward(
     """`instance_norm`, returning `(y, saved)` for `backward`."""
     norm = "instance_norm", channel_axis, 1, eps, 0.0
     inputs = x, weight, bias, mask, None, None, None, None
-    return ROUTES[type(x)](norm, inputs, out, backend, None, True)
+    return ROUTES.get(type(x), route)(norm, out, backend, True, inputs, None)
 
 
 def add_layer_norm(
@@ -251,7 +253,7 @@ def add_layer_norm(
     """
     norm = "add_layer_norm", axis, 1, eps, dropout
     inputs = x, weight, bias, mask, residual, None, None, None
-    return ROUTES[type(x)](norm, inputs, out, backend, seed, False)
+    return ROUTES.get(type(x), route)(norm, out, backend, False, inputs, seed)
 
 
 def add_layer_norm_forward(
@@ -271,7 +273,7 @@ def add_layer_norm_forward(
     """`add_layer_norm`, returning `((y, total), saved)` for `backward`."""
     norm = "add_layer_norm", axis, 1, eps, dropout
     inputs = x, weight, bias, mask, residual, None, None, None
-    return ROUTES[type(x)](norm, inputs, out, backend, seed, True)
+    return ROUTES.get(type(x), route)(norm, out, backend, True, inputs, seed)
 
 
 def add_rms_norm(
@@ -291,7 +293,7 @@ def add_rms_norm(
     """`add_layer_norm`, with `rms_norm` as the norm."""
     norm = "add_rms_norm", axis, 1, eps, dropout
     inputs = x, weight, bias, mask, residual, None, None, None
-    return ROUTES[type(x)](norm, inputs, out, backend, seed, False)
+    return ROUTES.get(type(x), route)(norm, out, backend, False, inputs, seed)
 
 
 def add_rms_norm_forward(
@@ -311,7 +313,7 @@ def add_rms_norm_forward(
     """`add_rms_norm`, returning `((y, total), saved)` for `backward`."""
     norm = "add_rms_norm", axis, 1, eps, dropout
     inputs = x, weight, bias, mask, residual, None, None, None
-    return ROUTES[type(x)](norm, inputs, out, backend, seed, True)
+    return ROUTES.get(type(x), route)(norm, out, backend, True, inputs, seed)
 
 
 def backward(dy: Array, saved: Saved, dtotal: Array | None = None) -> Gradients:
@@ -326,7 +328,7 @@ def backward(dy: Array, saved: Saved, dtotal: Array | None = None) -> Gradients:
         `g.x`, `g.weight`, `g.bias` and `g.residual`, each with its input's shape and dtype, or
         None where that input was not given.
     """
-    if not hasattr(saved, "backward") or hasattr(saved, "shape"):
+    if type(saved) is not Saved and (not hasattr(saved, "backward") or hasattr(saved, "shape")):
         raise TypeError(
             f"saved is a {type(saved).__name__}: expected the second result of a _forward function"
         )

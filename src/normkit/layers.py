@@ -10,14 +10,17 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import DTypeLike
 
-from normkit import _checks, _running, _state, functional
+from normkit import _checks, _dispatch, _running, _state
 from normkit._backend import FLOAT32, FLOAT_NAMES, Array, float_dtype
 from normkit._cpu.host import HOST
+from normkit._dispatch import route
 from normkit._namespace import NAMESPACES
 from normkit._operation import Saved
 from normkit._plan import widest
+from normkit._running import advanced_in_place
 from normkit.functional import Axis, Backend
 
+ROUTES = _dispatch.ROUTES  # as in `functional`
 _PARAMETERS = ("weight", "bias")
 _STATISTICS = ("running_mean", "running_var", _state.COUNTER)
 
@@ -32,6 +35,8 @@ class Layer(ABC):
         bias_grad: The bias's gradient from the latest `backward`.
         training: Whether the layer is in training mode, as it is at first.
     """
+
+    _name: str  # of the function
 
     def __init__(
         self, shape: tuple[int, ...], eps: float, affine: bool, bias: bool, dtype: Any, backend: Any
@@ -162,15 +167,13 @@ class _OverFeatures(Layer):
         self._trailing = -1 if len(self.shape) == 1 else tuple(range(-len(self.shape), 0))
         super().__init__(self.shape, *options)
 
-    _function: Callable[..., tuple[Array, Saved]]
-
     def _forward(self, x: Array, mask: Array | None) -> tuple[Array, Saved]:
         axis = self._trailing if self.axis is None else self.axis
         if self.weight is None:
             self._check_features(x, axis, self.shape)
-        return self._function(
-            x, self.weight, self.bias, axis=axis, eps=self.eps, mask=mask, backend=self.backend
-        )
+        norm = self._name, axis, 1, self.eps, 0.0
+        inputs = x, self.weight, self.bias, mask, None, None, None, None
+        return ROUTES.get(type(x), route)(norm, None, self.backend, True, inputs, None)
 
 
 class LayerNorm(_OverFeatures):
@@ -186,7 +189,7 @@ class LayerNorm(_OverFeatures):
         backend: `"cuda"` copies NumPy input to the GPU and the result back.
     """
 
-    _function = staticmethod(functional.layer_norm_forward)
+    _name = "layer_norm"
 
     def __init__(
         self,
@@ -205,7 +208,7 @@ class LayerNorm(_OverFeatures):
 class RMSNorm(_OverFeatures):
     """`rms_norm` as a layer. It takes the arguments of `LayerNorm`, but has no bias by default."""
 
-    _function = staticmethod(functional.rms_norm_forward)
+    _name = "rms_norm"
 
     def __init__(
         self,
@@ -227,19 +230,14 @@ class _OverChannels(Layer):
         self.channel_axis = _checks.integer("channel_axis", channel_axis)
         super().__init__((self.channels,), *options)
 
-    def _normalize(self, function: Any, x: Array, mask: Any, **more: Any) -> tuple[Array, Saved]:
+    def _normalize(
+        self, name: str, groups: int, x: Array, mask: Any, mean: Any = None, var: Any = None
+    ) -> tuple[Array, Saved]:
         if self.weight is None:
             self._check_features(x, self.channel_axis, (self.channels,))
-        return function(
-            x,
-            weight=self.weight,
-            bias=self.bias,
-            channel_axis=self.channel_axis,
-            eps=self.eps,
-            mask=mask,
-            backend=self.backend,
-            **more,
-        )
+        norm = name, self.channel_axis, groups, self.eps, 0.0
+        inputs = x, self.weight, self.bias, mask, None, mean, var, None
+        return ROUTES.get(type(x), route)(norm, None, self.backend, True, inputs, None)
 
 
 class GroupNorm(_OverChannels):
@@ -268,13 +266,11 @@ class GroupNorm(_OverChannels):
         self.groups = _checks.groups(groups, self.channels)
 
     def _forward(self, x: Array, mask: Array | None) -> tuple[Array, Saved]:
-        return self._normalize(functional.group_norm_forward, x, mask, groups=self.groups)
+        return self._normalize("group_norm", self.groups, x, mask)
 
 
 class _Tracking(_OverChannels):
     """A layer that may keep running statistics."""
-
-    _function: Callable[..., tuple[Array, Saved]]
 
     def _start(self, track: bool, momentum: float | None, unbiased: bool, dtype: Any) -> None:
         self.momentum, self.unbiased = momentum, bool(unbiased)
@@ -298,19 +294,18 @@ class _Tracking(_OverChannels):
             self.running_mean[...], self.running_var[...], self.num_batches_tracked[...] = 0, 1, 0
 
     def _forward(self, x: Array, mask: Array | None) -> tuple[Array, Saved]:
-        mean = self.running_mean
+        mean, var = self.running_mean, self.running_var
         if mean is not None and not self.training:
-            function = functional.batch_norm_forward
-            return self._normalize(function, x, mask, mean=mean, var=self.running_var)
-        result = self._normalize(self._function, x, mask)
-        if mean is not None:
-            self._track(result[1])
+            return self._normalize("batch_norm", 1, x, mask, mean, var)
+        _, saved = result = self._normalize(self._name, 1, x, mask)
+        if mean is not None and not advanced_in_place(
+            saved, mean, var, self.num_batches_tracked, self._momentum, self.unbiased
+        ):
+            self._track(saved)
         return result
 
     def _track(self, saved: Saved) -> None:
-        mean, var, batches = state = self.running_mean, self.running_var, self.num_batches_tracked
-        if _running.advanced_in_place(saved, mean, var, batches, self._momentum, self.unbiased):
-            return
+        state = self.running_mean, self.running_var, self.num_batches_tracked
         _state.check_targets(self._present(_STATISTICS))
         moments, unbiased = saved.moments, self.unbiased
         if moments.mean.ndim > 1:  # instance norm's
@@ -342,7 +337,7 @@ class BatchNorm(_Tracking):
         num_batches_tracked: How many batches have updated them, as an int64 array of no axes.
     """
 
-    _function = staticmethod(functional.batch_norm_forward)
+    _name = "batch_norm"
 
     def __init__(
         self,
@@ -368,7 +363,7 @@ class InstanceNorm(_Tracking):
     As in PyTorch, it has neither parameters nor running statistics by default.
     """
 
-    _function = staticmethod(functional.instance_norm_forward)
+    _name = "instance_norm"
 
     def __init__(
         self,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from normkit import _checks
 from normkit._backend import Array
-from normkit._dispatch import ROUTES
+from normkit._dispatch import ROUTES, route
 from normkit._moments import Moments
 from normkit._namespace import NAMESPACES, NUMPY
 from normkit._running import advance
@@ -22,7 +22,8 @@ def moments(x: Array, axis: Axis, *, mask: Array | None = None, backend: Backend
         backend: `"cuda"` copies NumPy input to the GPU and the result back.
     """
     inputs = x, None, None, mask, None, None, None, None
-    return ROUTES[type(x)](("moments", axis, 1, 0.0, 0.0), inputs, None, backend, None, False)
+    norm = "moments", axis, 1, 0.0, 0.0
+    return ROUTES.get(type(x), route)(norm, None, backend, False, inputs, None)
 
 
 def update_running(

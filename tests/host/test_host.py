@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 
 import normkit as nk
-from normkit._cpu.threads import _Threads
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the scenarios fork")
 FIRST_CALL = "import normkit as nk; print(nk.layer_norm([1, 3], eps=0))"
@@ -55,8 +54,9 @@ def test_an_install_where_no_cache_can_be_written(tmp_path):
     """Files stand where the folders would go, which stops root too."""
     package = tmp_path / "normkit"
     shutil.copytree(Path(nk.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__"))
-    for blocked in (package / "_cpu" / "__pycache__", tmp_path / "home"):
-        blocked.touch()
+    for folder in ("_cpu", "_native"):
+        (package / folder / "__pycache__").touch()
+    (tmp_path / "home").touch()
     homes = dict.fromkeys(("HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"), str(tmp_path / "home"))
     assert python("-c", FIRST_CALL, PYTHONPATH=str(tmp_path), **homes) == "[-1.  1.]"
     assert not list(tmp_path.rglob("*.nbi"))
@@ -85,28 +85,6 @@ def test_the_self_check():
     errors = [float(word) for line in lines[-4::2] for word in line.split()[3:5]]
     assert len(errors) == 4
     assert max(errors) < 1e-5
-
-
-def test_threads_rest_longer_as_stalls_go_on():
-    threads = _Threads()
-    threads.usable, threads.address, work, stall = True, 1, 2e-4, 8e-3
-    threads.account(100, stall, work)
-    assert threads.claim(100.001, work)
-    threads.account(100.01, stall, work)
-    assert not threads.claim(100.011, work)
-    assert threads.claim(100.02, work)
-    for now in (100.03, 100.1, 100.2):
-        threads.account(now, stall, work)
-    assert not threads.claim(100.4, work)
-    assert threads.claim(101, work)
-
-
-def test_a_claim_that_an_interrupt_left_standing_expires():
-    threads = _Threads()
-    threads.usable, threads.address = True, 1
-    assert threads.claim(100, 0.01)
-    assert not threads.claim(100.001, 0.01)
-    assert threads.claim(101, 0.01)
 
 
 @pytest.mark.parametrize(("count", "error"), [(0, ValueError), (1.0, TypeError), (None, TypeError)])

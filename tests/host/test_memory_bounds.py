@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 from normkit._cpu import buffers, kernels, schedule
-from normkit._cpu.host import HOST
 from tests.contract.backends import Cpu
 from tests.contract.cases import add_mask, call, draw, every
 
@@ -34,6 +33,7 @@ class Guarded(Cpu):
         return copy
 
 
+@pytest.mark.usefixtures("fresh_plans")
 @pytest.mark.parametrize("small_caches", [False, True])
 @pytest.mark.parametrize("mask", [None, "positions", "elements"])
 @pytest.mark.parametrize("dtype", ["float32", "float64", "bfloat16"])
@@ -58,7 +58,6 @@ class Guarded(Cpu):
 )
 def test_arrays_that_end_at_an_unreadable_page(call, dtype, mask, small_caches, monkeypatch):
     """Small caches reach the parts, samples and streaming stores that large arrays do."""
-    monkeypatch.setattr(HOST, "operations", {})
     monkeypatch.setattr(kernels, "STACK_SCRATCH", 0)
     monkeypatch.setattr(buffers, "allocator", lambda *form: lambda: guarded(*form))
     if small_caches:

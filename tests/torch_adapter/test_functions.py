@@ -220,17 +220,20 @@ def test_backward_in_inference_mode(device):
 
 
 def test_set_num_threads_is_followed(monkeypatch):
+    from normkit._cpu import kernels
     from normkit._cpu.threads import THREADS
 
-    claims = []
+    caps = []
     monkeypatch.setattr(THREADS, "cap", 2)
-    monkeypatch.setattr(THREADS, "claim", lambda *arguments: claims.append(arguments))
+    monkeypatch.setattr(THREADS, "rest_until", 0)
+    monkeypatch.setattr(THREADS, "team", lambda: caps.append(torch.get_num_threads()) or 0)
+    monkeypatch.setattr(kernels, "_SLOWEST", 1.0)  # so a plan's first call takes the threads
     before = torch.get_num_threads()
     try:
         for count in (1, 2):
             torch.set_num_threads(count)
-            nk.layer_norm(to_tensor(np.ones((512, 768), np.float32)))
-            assert len(claims) == count - 1
+            nk.layer_norm(to_tensor(np.ones((512 + count, 769), np.float32)))
+        assert caps == [2]
     finally:
         torch.set_num_threads(before)
 

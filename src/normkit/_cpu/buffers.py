@@ -1,22 +1,29 @@
 """Recycles the memory of large results, because page faults cost more than the arithmetic.
 
-A block is lent to an owner, such as the base of an array, which every view keeps alive. When the
-owner dies, a weak reference puts the block back on its shelf. No Python code runs then: it could
-run in any thread, and would swallow a KeyboardInterrupt.
+A block is an object that everything over its memory refers to, such as the base of an array. So it
+is idle when only the pool refers to it. No code runs when a result dies: it could run in any
+thread, and would swallow a KeyboardInterrupt.
 """
 
 from __future__ import annotations
 
-import ctypes
+import itertools
 import math
+import sys
 import weakref
+from array import array
 from collections.abc import Callable, Hashable
 from contextlib import suppress
-from functools import cache, partial
-from operator import attrgetter
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy._core._multiarray_umath import _ARRAY_API
+
+from normkit._cpu.objects import OBJECT, Objects, PythonObject, api, known, leave
+from normkit._cpu.vector import I32, Cell, repeat, when, where
+from normkit._cpu.views import WRITEABLE, data_of, function_table
+from normkit._native.library import builtin
 
 _SMALLEST = 64 * 1024  # below this, malloc keeps freed memory itself
 MOST_BYTES = 2**30  # in blocks that are idle or will come back
@@ -26,19 +33,25 @@ _UNCHECKED = 4 * 2**20
 _PAGE = 4096
 _SIZE_BITS = 5  # sizes are rounded up by at most 1/16, so that similar shapes share blocks
 
+_NUMPY = function_table(_ARRAY_API, None)
+_NUMPY_FUNCTIONS = {"new_from_descr": _NUMPY[94], "set_base_object": _NUMPY[282]}
+_numbers = itertools.count()
 
-class _Ticket(weakref.ref):
-    """A weak reference to a block's owner. If the ticket is dropped, the block dies with that."""
 
-    __slots__ = ("block", "idle", "size")
+class _Ticket(NamedTuple):
+    """The pool's one reference to a block. If the ticket is dropped, the block dies when idle."""
+
+    number: int
     block: Any
-    idle: list[_Ticket]
-    size: int
+    shelf: Shelf
+
+    def is_idle(self) -> bool:
+        return sys.getrefcount(self.block) == 2  # with that of the argument
 
 
 class _Pool:
     def __init__(self) -> None:
-        self.tickets: dict[int, _Ticket] = {}  # by id, the oldest first
+        self.tickets: dict[int, _Ticket] = {}  # by number, the oldest first
         self.most_in_use = 0
         self.unchecked = 0  # bytes that may be added before all tickets are counted again
 
@@ -48,7 +61,7 @@ class _Pool:
         if self.unchecked >= 0:
             return
         tickets = list(self.tickets.values())
-        idle = [ticket for ticket in tickets if ticket() is None]
+        idle = list(filter(_Ticket.is_idle, tickets))
         total, idle_bytes = _bytes(tickets) + size, _bytes(idle)
         self.most_in_use = max(self.most_in_use, total - idle_bytes)
         most_idle = max(_ALWAYS_IDLE, 2 * self.most_in_use) - _UNCHECKED
@@ -56,93 +69,114 @@ class _Pool:
             if total <= MOST_BYTES and idle_bytes <= most_idle:
                 break
             self.drop(ticket)
-            total, idle_bytes = total - ticket.size, idle_bytes - ticket.size
+            total, idle_bytes = total - ticket.shelf.size, idle_bytes - ticket.shelf.size
         for ticket in list(self.tickets.values()):
             if total <= MOST_BYTES and len(self.tickets) < _MOST_BLOCKS:
                 break
             self.drop(ticket)
-            total -= ticket.size
+            total -= ticket.shelf.size
         self.unchecked = min(_UNCHECKED, MOST_BYTES - total)
 
     def drop(self, ticket: _Ticket) -> None:
-        self.tickets.pop(id(ticket), None)
-        with suppress(ValueError):  # it is in use
-            ticket.idle.remove(ticket)
+        with suppress(ValueError):  # another thread dropped it
+            ticket.shelf.tickets.remove(ticket)
+        self.tickets.pop(ticket.number, None)
 
 
 def _bytes(tickets: list[_Ticket]) -> int:
-    return sum(map(attrgetter("size"), tickets))
+    return sum(ticket.shelf.size for ticket in tickets)
 
 
 _pool = _Pool()
 
 
 class Shelf:
-    """The idle blocks of one kind and size."""
+    """The blocks of one kind and size. `take()` gives an idle one, or None."""
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self._idle: list[_Ticket] = []
+        self.tickets: list[_Ticket] = []
+        self.take = _take(tickets=self.tickets)
 
-    def take(self) -> Any:
-        """An idle block. If there is none, the caller makes one. `lend` must follow."""
-        try:
-            ticket = self._idle.pop()
-        except IndexError:
-            if self.size <= MOST_BYTES:
-                _pool.make_room(self.size)
-            return None
-        _pool.tickets.pop(id(ticket), None)
-        return ticket.block
+    def add(self, make: Callable[[], Any]) -> Any:
+        """A new block, made once there is room for it."""
+        if self.size > MOST_BYTES:
+            return make()
+        _pool.make_room(self.size)
+        block = make()
+        ticket = _Ticket(next(_numbers), block, self)
+        _pool.tickets[ticket.number] = ticket
+        self.tickets.append(ticket)
+        return block
 
-    def lend(self, block: Any, owner: Any) -> None:
-        if self.size <= MOST_BYTES:
-            ticket = _Ticket(owner, self._idle.append)
-            ticket.block, ticket.idle, ticket.size = block, self._idle, self.size
-            _pool.tickets[id(ticket)] = ticket
+    def discard(self, block: Any) -> None:
+        for ticket in list(self.tickets):
+            if ticket.block is block:
+                _pool.drop(ticket)
+
+
+@builtin(tickets=object)
+def _take(self: Any, arguments: Objects) -> PythonObject:
+    """The newest first, since old blocks that are in use tend to stay so."""
+    index = Cell(self.tickets.length)
+    for _ in repeat(lambda: index.value > 0):
+        index.value -= 1
+        ticket = api("PyList_GetItem", OBJECT, self.tickets, index.value)
+        block = ticket.items[_Ticket._fields.index("block")]
+        with when(block.references == 1):
+            leave(block.owned())
+    return known(None).owned()
 
 
 _shelves: weakref.WeakValueDictionary[Hashable, Shelf] = weakref.WeakValueDictionary()
 
 
 def shelf(kind: str, size: int) -> Shelf:
-    return _shelves.setdefault((kind, size), Shelf(size))
+    return _shelves.get((kind, size)) or _shelves.setdefault((kind, size), Shelf(size))
 
 
 def allocator(
     shape: tuple[int, ...], dtype: np.dtype, strides: tuple[int, ...]
 ) -> Callable[[], np.ndarray]:
     """A function that returns new dense arrays of this form."""
-    size = math.prod(shape) * dtype.itemsize
+    size, take, add = math.prod(shape) * dtype.itemsize, None, None
     if size >= _SMALLEST:
         step = 1 << size.bit_length() - _SIZE_BITS
-        size = -(-size // step) * step
-        return partial(_recycled, shelf("numpy", size), _base_type(size), shape, dtype, strides)
-    if list(strides) == sorted(strides, reverse=True) or size == 0:
-        return partial(np.empty, shape, dtype)
-    return lambda: np.ndarray(shape, dtype, None, 0, strides)
+        source = shelf("numpy", -(-size // step) * step)
+        make = partial(np.empty, source.size + _PAGE, np.uint8)
+        take, add = source.take, partial(source.add, make)
+    elif list(strides) == sorted(strides, reverse=True) or size == 0:
+        strides = ()
+    sizes = {"shape": array("q", shape).tobytes(), "strides": array("q", strides).tobytes()}
+    return _new_array(dtype=dtype, take=take, add=add, **sizes, **_NUMPY_FUNCTIONS)
 
 
-@cache
-def _base_type(size: int) -> Any:
-    class Lease(ctypes.Array):
-        _type_, _length_ = ctypes.c_char, size
-        __slots__ = ("__weakref__", "block")
+@builtin(
+    dtype=object,
+    shape=object,
+    strides=object,  # empty for C order
+    take=object,  # None for an array that owns its memory
+    add=object,
+    new_from_descr=int,
+    set_base_object=int,
+)
+def _new_array(self: Any, arguments: Objects) -> PythonObject:
+    def new(data: Any, flags: int) -> PythonObject:
+        strides = where(self.strides.length == 0, 0, self.strides.contents)
+        form = self.dtype.owned(), self.shape.length >> 3, self.shape.contents, strides
+        return api(self.new_from_descr, OBJECT, known(np.ndarray), *form, data, flags, 0)
 
-    return Lease
-
-
-def _recycled(
-    source: Shelf, base_type: Any, shape: tuple[int, ...], dtype: np.dtype, strides: Any
-) -> np.ndarray:
-    block = source.take()
-    if block is None:
-        memory = np.empty(source.size + _PAGE, np.uint8)
-        block = -(-memory.ctypes.data // _PAGE) * _PAGE, memory
-    base = base_type.from_address(block[0])
-    base.block = block
-    source.lend(block, base)
-    return np.ndarray(shape, dtype, base, 0, strides)
+    with when(self.take.is_(None)):
+        leave(new(0, 0))
+    taken = self.take()
+    found = Cell(taken.address)
+    with when(taken.is_(None)):
+        taken.release()
+        found.value = self.add().or_raise().address
+    block = PythonObject(found.value)
+    result = new((data_of(block) + _PAGE - 1) & -_PAGE, WRITEABLE).or_raise(block)
+    api(self.set_base_object, I32, result, block)  # it takes the reference, and cannot fail here
+    return result
 
 
 def release_memory() -> int:
@@ -154,7 +188,7 @@ def release_memory() -> int:
     Returns:
         The number of bytes released.
     """
-    idle = [ticket for ticket in list(_pool.tickets.values()) if ticket() is None]
+    idle = list(filter(_Ticket.is_idle, list(_pool.tickets.values())))
     for ticket in idle:
         _pool.drop(ticket)
     _pool.most_in_use = _pool.unchecked = 0

@@ -12,9 +12,7 @@ from normkit._arrays import Arrays, Form
 from normkit._backend import Array, Kernels, Problem
 from normkit._cpu import buffers
 from normkit._cpu.kernels import CpuKernels
-from normkit._cpu.objects import fingerprinter
-
-_ANY_ARRAY = np.empty(0)
+from normkit._native.memo import key_function
 
 
 def library_of(kind: type) -> str | None:
@@ -61,7 +59,7 @@ class HostArrays(Arrays):
             raise ValueError(f"{name} is ragged: expected rows of equal length") from error
 
     def fingerprint(self, values: tuple[Any, ...]) -> Hashable | None:
-        return fingerprinter()((_ANY_ARRAY, values))
+        return key_function()(values, None)
 
     def form(self, array: Array) -> Form:
         dtype = array.dtype
@@ -76,6 +74,9 @@ class HostArrays(Arrays):
         return self.allocator(form)()
 
     def copy(self, target: Array, source: Array) -> None:
+        if target.dtype == source.dtype:
+            target[...] = source
+            return
         with np.errstate(all="ignore"):  # as in the kernels, overflow gives inf and no warning
             target[...] = source
 

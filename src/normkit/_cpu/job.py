@@ -12,21 +12,18 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.core.typing.templates import AttributeTemplate
 from numba.extending import (
-    NativeValue,
     infer_getattr,
     intrinsic,
     lower_getattr_generic,
     models,
     register_model,
-    unbox,
 )
 
 from normkit import _dropout
 from normkit._backend import FLOAT64
 from normkit._cpu.memory import BYTE, Pointer, stored_kind
-from normkit._cpu.objects import PythonObject, word
 from normkit._cpu.schedule import Settings, Variant
-from normkit._cpu.vector import F64, I64, Value, builder, emitting, loop, when, where
+from normkit._cpu.vector import F64, I64, Value, builder, emitting, when, where
 
 SETTINGS = {field.name: field.type == "float" for field in fields(Settings)}
 # `team` is the address of the function that runs tasks on `threads` threads, out of a pool of
@@ -46,10 +43,7 @@ def pack(settings: Settings) -> np.ndarray:
 
 
 class JobType(types.Type):
-    """From Python, a job is the tuple ((packed settings, ones, zeros), buffers, *rest of CALL).
-
-    A serial call may stop after the seed. A scratch of None is STACK_SCRATCH bytes of stack.
-    """
+    """A pointer to the words."""
 
     def __init__(self, variant: Variant) -> None:
         self.variant = variant
@@ -121,30 +115,6 @@ class _JobAttributes(AttributeTemplate):
 @lower_getattr_generic(JobType)
 def _read_word(context: Any, emit: ir.IRBuilder, kind: JobType, words: Any, name: str) -> ir.Value:
     return emit.load(emit.gep(words, [I64(kind.names.index(name))]))
-
-
-@unbox(JobType)
-def _unbox_job(kind: JobType, job: ir.Value, c: Any) -> NativeValue:
-    emit, names = c.builder, kind.names
-    words = cgutils.alloca_once(emit, I64, size=len(names))
-    stack = cgutils.alloca_once(emit, I64, size=STACK_SCRATCH // 8)
-    with emitting(emit):
-        given, start = PythonObject(c.pyapi, job), Value(emit.ptrtoint(words, I64))
-
-        def copy(source: PythonObject, skip: int, first_name: str) -> None:
-            for index in loop(skip, source.length):
-                place = word(start, index + (names.index(first_name) - skip))
-                emit.store(source[index].as_word().ir, place)
-
-        cgutils.raw_memcpy(emit, words, word(given[0][0].as_word(), 0), I64(len(SETTINGS)), 8)
-        for name, serial in (("team", 0), ("threads", 1), ("split", 0), ("cap", 1)):
-            emit.store(I64(serial), word(start, names.index(name)))
-        copy(given[0], 1, "ones")
-        copy(given[1], 0, BUFFERS[kind.variant.forward][0])
-        copy(given, 2, "scratch")
-        with when(given[2].is_none):
-            emit.store(emit.ptrtoint(stack, I64), word(start, names.index("scratch")))
-    return NativeValue(words)
 
 
 def step(function: Callable[..., Value | None]) -> Any:

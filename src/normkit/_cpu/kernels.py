@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable
 from functools import cache, partial
-from time import perf_counter
 from typing import Any, NamedTuple
 
 import numba
@@ -14,8 +14,10 @@ from normkit._arrays import Arrays
 from normkit._backend import Array, Problem
 from normkit._cpu import buffers, passes
 from normkit._cpu.compile import OPTIONS, compiled
-from normkit._cpu.job import STACK_SCRATCH, JobType, pack
+from normkit._cpu.job import CALL, STACK_SCRATCH, JobType, pack
+from normkit._cpu.launch import Team, launcher
 from normkit._cpu.memory import BYTE
+from normkit._cpu.objects import forever
 from normkit._cpu.rescue import rescue
 from normkit._cpu.schedule import SEGMENT, Settings, Variant, ceiling, schedule
 from normkit._cpu.threads import THREADS
@@ -23,20 +25,21 @@ from normkit._cpu.threads import THREADS
 _THREAD_WORK = 32768  # the fewest elements that are worth a thread
 _SPLIT_COST = 8192  # starting the threads for a unit, in elements
 _SLOWEST = 4e-9  # seconds for an element, page faults included, until a call has been timed
+_BRIEF = 8192  # elements that take less time than handing over the GIL would
 
 
 @cache
 def compiled_kernel(variant: Variant) -> Any:
     """The Numba dispatcher, which has one signature."""
     function = passes.forward if variant.forward else passes.backward
-    options = {"nogil": True, "no_cfunc_wrapper": True, **OPTIONS}
-    return compiled(numba.njit, function, numba.int64(JobType(variant)), **options)
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, **OPTIONS}
+    return forever(compiled(numba.njit, function, numba.int64(JobType(variant)), **options))
 
 
 @cache
 def stand_ins(dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
     """For an absent weight and bias."""
-    return np.ones(SEGMENT, dtype), np.zeros(SEGMENT, dtype)
+    return forever((np.ones(SEGMENT, dtype), np.zeros(SEGMENT, dtype)))
 
 
 class Sharing(NamedTuple):
@@ -56,68 +59,80 @@ def sharing(problem: Problem, s: Settings, forward: bool, cap: int) -> Sharing:
     return Sharing(threads, split, s.scratch_bytes(1 if split else threads))
 
 
-def _scratch_allocator(size: int) -> Callable[[], Array]:
-    return type(None) if size <= STACK_SCRATCH else buffers.allocator((size,), BYTE, (1,))
-
-
 class Pass:
     """One direction of one problem."""
 
     def __init__(self, problem: Problem, forward: bool) -> None:
-        variant, settings = schedule(problem, forward)
-        self._problem = problem
-        self._entry = compiled_kernel(variant).get_overload((JobType(variant),))
-        self._constants = pack(settings), *stand_ins(problem.compute)
-        self._sharing = partial(sharing, problem, settings, forward)
-        self._new_scratch = _scratch_allocator(self._sharing(1).scratch_bytes)
-        self._is_small = self._sharing(2**30).threads == 1
-        self._teams: dict[int, tuple[int, int, Callable[[], Array]]] = {}
-        self._serial_seconds = problem.layout.size * _SLOWEST
+        self.variant, settings = schedule(problem, forward)
+        self.problem, self.sharing = problem, partial(sharing, problem, settings, forward)
+        (kernel,) = compiled_kernel(self.variant).overloads.values()
+        self.kernel: int = kernel.library.get_pointer_to_function(kernel.fndesc.llvm_func_name)
+        self._settings = pack(settings).tobytes()
 
-    def run(self, arrays: Arrays, buffers: tuple[Array, ...], seed: int) -> None:
-        addresses = arrays.addresses(buffers)
-        if self._is_small:
-            alarm = self._entry((self._constants, addresses, self._new_scratch(), seed))
-        else:
-            alarm = self._run_large(min(THREADS.cap, arrays.threads()), seed, addresses)
-        if alarm:
-            rescue(self._problem, partial(self.run_serially, seed), addresses, alarm)
+    def job(self, cap: int, team: int) -> tuple[bytes, int]:
+        """A job's words up to its buffers, and the bytes of scratch that it needs."""
+        threads, split, scratch_bytes = self.sharing(cap)
+        ones, zeros = (array.ctypes.data for array in stand_ins(self.problem.compute))
+        known = dict(ones=ones, zeros=zeros, team=team, threads=threads, split=split, cap=cap)
+        words = np.array([known.get(name, 0) for name in CALL], np.int64)
+        return self._settings + words.tobytes(), scratch_bytes
 
-    def run_serially(self, seed: int, addresses: tuple[Any, ...]) -> int:
-        return self._entry((self._constants, addresses, self._new_scratch(), seed))
+    def team(self, cap: int) -> Team:
+        address = THREADS.team() if cap > 1 else 0
+        job, size = self.job(cap if address else 1, address)
+        return Team(job, None if size <= STACK_SCRATCH else buffers.allocator((size,), BYTE, (1,)))
 
-    def _run_large(self, cap: int, seed: int, addresses: tuple[Any, ...]) -> int:
-        start = perf_counter()
-        if cap > 1 and THREADS.claim(start, self._serial_seconds):
-            threads, split, new_scratch = self._teams.get(cap) or self._plan_team(cap)
-            team = THREADS.address, threads, split, cap
-            start = perf_counter()
-            alarm = self._entry((self._constants, addresses, new_scratch(), seed, *team))
-            end = perf_counter()
-            self._serial_seconds = min(self._serial_seconds, (end - start) * threads)
-            THREADS.account(end, end - start, self._serial_seconds)
-            return alarm
-        alarm = self.run_serially(seed, addresses)
-        THREADS.last_call = end = perf_counter()
-        self._serial_seconds = end - start
-        return alarm
+    def runner(self, limit: Callable[[], int] | None) -> Callable[..., None]:
+        """`Kernels.forward` or `Kernels.backward`."""
 
-    def _plan_team(self, cap: int) -> tuple[int, int, Callable[[], Array]]:
-        threads, split, scratch_bytes = self._sharing(cap)
-        self._teams[cap] = threads, int(split), _scratch_allocator(scratch_bytes)
-        return self._teams[cap]
+        def repeat(arrays: Arrays, buffers: tuple[Array, ...], seed: int, alarm: int) -> None:
+            self.rescue(arrays.addresses(buffers), seed, alarm)
+
+        def by_address(arrays: Arrays, buffers: tuple[Array, ...], seed: int) -> None:
+            run(arrays, arrays.addresses(buffers), seed)
+
+        teams = None if self.sharing(2**30).threads == 1 else _Teams(self.team)
+        run = self._launcher(teams=teams, limit=limit, on_alarm=repeat, by_address=by_address)
+        return run
+
+    def rescue(self, addresses: tuple[Any, ...], seed: int, alarm: int) -> None:
+        run = self._launcher(teams=None, limit=None, on_alarm=lambda *a: a[-1], by_address=None)
+        rescue(self.problem, lambda scaled: run(None, scaled, seed) or 0, addresses, alarm)
+
+    def _launcher(self, **fields: Any) -> Any:
+        size = self.problem.layout.size
+        return launcher(
+            kernel=self.kernel,
+            serial=self.team(1),
+            threads=ctypes.addressof(THREADS),
+            serial_seconds=size * _SLOWEST,
+            releases_gil=size > _BRIEF,
+            **fields,
+        )
+
+
+class _Teams(dict[int, Team]):
+    def __init__(self, plan: Callable[[int], Team]) -> None:
+        self._plan = plan
+
+    def __missing__(self, cap: int) -> Team:
+        return self.setdefault(cap, self._plan(cap))
 
 
 class CpuKernels:
-    """Each direction is compiled when it is first called, and then replaces its method."""
+    """Each direction is compiled when it is first asked for.
 
-    def __init__(self, problem: Problem) -> None:
-        self._problem = problem
+    `limit` returns the most threads that the arrays' library lets a call use.
+    """
 
-    def forward(self, arrays: Arrays, buffers: tuple[Array, ...], seed: int) -> None:
-        run = self.__dict__["forward"] = Pass(self._problem, forward=True).run
-        run(arrays, buffers, seed)
+    forward: Any
+    backward: Any
 
-    def backward(self, arrays: Arrays, buffers: tuple[Array, ...], seed: int) -> None:
-        run = self.__dict__["backward"] = Pass(self._problem, forward=False).run
-        run(arrays, buffers, seed)
+    def __init__(self, problem: Problem, limit: Callable[[], int] | None = None) -> None:
+        self._problem, self._limit = problem, limit
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("forward", "backward"):
+            raise AttributeError(name)
+        run = vars(self)[name] = Pass(self._problem, name == "forward").runner(self._limit)
+        return run

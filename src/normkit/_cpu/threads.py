@@ -13,8 +13,10 @@ import numba
 
 from normkit import _checks
 from normkit._cpu.compile import compiled
+from normkit._cpu.objects import forever, structure
 from normkit._cpu.openmp import compiled_team, gnu_runtime
 from normkit._cpu.team import TEAM_SIGNATURE, team
+from normkit._cpu.vector import Value, minimum, when, where
 
 _FORKED_WITHOUT_EXEC = 0x40  # in a Linux process's flags
 
@@ -36,49 +38,60 @@ def _was_forked() -> bool:
     return is_child and multiprocessing.get_start_method() != "spawn"
 
 
-class _Threads:
+ThreadState = structure(
+    cap=int,
+    usable=int,
+    last_call=float,
+    rest_until=float,
+    taken_until=float,
+    credit=float,
+    rest_factor=float,
+)
+
+
+def claim(threads: Any, now: Value, serial_seconds: Value) -> Value:
+    """Vector code that takes the threads, if they are free and likely to speed up a call.
+
+    Other calls run serially meanwhile, or cores would be oversubscribed. A claim expires, so
+    that an interrupt cannot leave it standing, and two at once do no harm.
+    """
+    awake = (now - threads.last_call < _AWAKE) | (serial_seconds > _WORTH_WAKING)
+    free = (threads.usable != 0) & (now > threads.rest_until) & (now > threads.taken_until)
+    with when(awake & free):
+        threads.taken_until = now + 2 * serial_seconds + _STALL
+    return awake & free
+
+
+def account(threads: Any, now: Value, seconds: Value, serial_seconds: Value) -> None:
+    """Vector code that rests the threads once they have lost more time than they lately saved.
+
+    Where cores are busy, a call can wait a whole time slice for one thread to be scheduled.
+    """
+    threads.last_call, threads.taken_until, saved = now, 0.0, serial_seconds - seconds
+    with when((saved > 0) | (-saved > serial_seconds + _STALL)):
+        threads.credit = minimum(threads.credit + saved, _MOST_CREDIT)
+    with when(threads.credit < 0):
+        # Page faults look like one stall, so rests are short unless stalls go on.
+        ongoing = now - threads.rest_until < _LONGEST_REST
+        threads.rest_factor = where(ongoing, minimum(4 * threads.rest_factor, _MOST_REST), 0.5)
+        threads.rest_until = now + minimum(-saved * threads.rest_factor, _LONGEST_REST)
+        threads.credit = 0.0
+
+
+class _Threads(ThreadState):  # type: ignore[misc, valid-type]
     def __init__(self) -> None:
-        self.cap: int = numba.config.NUMBA_NUM_THREADS
+        super().__init__(cap=numba.config.NUMBA_NUM_THREADS, credit=_MOST_CREDIT, rest_factor=0.5)
         # OpenMP's threads do not survive a fork, and a child that waits for them hangs or dies.
         self.usable = not _was_forked()
         self._starting = threading.Lock()
-        self.address = 0
         self._team: Any = None
-        self.last_call = self._rest_until = self._taken_until = 0.0
-        self._credit, self._rest_factor = _MOST_CREDIT, 0.5
 
-    def claim(self, now: float, serial_seconds: float) -> bool:
-        """Take the threads, if they are free and likely to speed up a call.
-
-        Other calls run serially meanwhile, or cores would be oversubscribed. A claim expires, so
-        that an interrupt cannot leave it standing, and two at once do no harm.
-        """
-        awake = now - self.last_call < _AWAKE or serial_seconds > _WORTH_WAKING
-        if not (self.usable and awake and now > self._rest_until and now > self._taken_until):
-            return False
-        if not self.address:
-            with self._starting:
-                if self.usable and not self.address:
-                    self._start()
-        self._taken_until = now + 2 * serial_seconds + _STALL
-        return self.usable
-
-    def account(self, now: float, seconds: float, serial_seconds: float) -> None:
-        """Rest the threads once they have lost more time than they lately saved.
-
-        Where cores are busy, a call can wait a whole time slice for one thread to be scheduled.
-        """
-        self.last_call, self._taken_until, saved = now, 0.0, serial_seconds - seconds
-        if saved > 0:
-            self._credit = min(self._credit + saved, _MOST_CREDIT)
-        elif -saved > serial_seconds + _STALL:
-            self._credit += saved
-            if self._credit < 0:
-                # Page faults look like one stall, so rests are short unless stalls go on.
-                ongoing = now - self._rest_until < _LONGEST_REST
-                self._rest_factor = min(4 * self._rest_factor, _MOST_REST) if ongoing else 0.5
-                self._rest_until = now + min(-saved * self._rest_factor, _LONGEST_REST)
-                self._credit = 0.0
+    def team(self) -> int:
+        """The address of the function that runs tasks, or 0 if there can be none."""
+        with self._starting:
+            if self.usable and self._team is None:
+                self._start()
+        return self._team.address if self.usable else 0
 
     def _start(self) -> None:
         openmp = gnu_runtime()
@@ -94,7 +107,6 @@ class _Threads:
         else:
             options = {"parallel": True, "error_model": "numpy"}
             self._team = compiled(numba.cfunc, team, TEAM_SIGNATURE, **options)
-        self.address = self._team.address
 
     def forked(self) -> None:
         self.usable = False
@@ -115,7 +127,7 @@ def _start_layer() -> str:
     return numba.threading_layer()
 
 
-THREADS = _Threads()
+THREADS = forever(_Threads())
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=THREADS.forked)
 

@@ -34,7 +34,7 @@ def kernels(problem: Problem, device: int) -> Kernels:
 
 
 def running_kernel(dtype: np.dtype, device: int) -> Callable[..., None]:
-    """`_running.cpu_kernel` for a GPU and any float dtype.
+    """`_running.cpu_program` for a GPU and any float dtype.
 
     It takes `(addresses, channels, momentum, unbiased, stream)`. The addresses are those of the
     fields, the mean, the variance, and the counter or 0.

@@ -26,15 +26,13 @@ from normkit._jax.primitives import (
 )
 from normkit._moments import Moments
 from normkit._operation import Gradients
-from normkit._plan import INPUTS, Norm
-
-_OVER_CHANNELS = ("batch_norm", "group_norm", "instance_norm")
+from normkit._plan import INPUTS, OVER_CHANNELS, Norm, plain
 
 jax.tree_util.register_dataclass(Moments)
 
 
 def route(
-    norm: Norm, inputs: tuple[Any, ...], out: Any, backend: Any, seed: Any, keep: bool
+    norm: Norm, out: Any, backend: Any, keep: bool, inputs: tuple[Any, ...], seed: Any
 ) -> Any:
     if out is not None:
         raise TypeError("got out, but JAX arrays cannot be written to: leave it out")
@@ -77,17 +75,12 @@ def _accept(name: str, value: Any) -> Any:
 
 def _static(norm: Norm) -> Norm:
     """The options as plain, hashable numbers."""
-    name, axis, groups, eps, dropout = norm
     if any(isinstance(option, jax.core.Tracer) for option in jax.tree.leaves(norm)):
         raise TypeError(
-            f"an axis, groups, eps or dropout of {name} is traced: expected Python numbers. "
+            f"an axis, groups, eps or dropout of {norm[0]} is traced: expected Python numbers. "
             "Name the argument in jax.jit's static_argnames."
         )
-    label = "channel_axis" if name in _OVER_CHANNELS else "axis"
-    integer = partial(_checks.integer, label)
-    axis = tuple(map(integer, axis)) if isinstance(axis, tuple | list | range) else integer(axis)
-    groups, eps = _checks.integer("groups", groups), _checks.real("eps", eps)
-    return name, axis, groups, eps, _checks.real("dropout", dropout, most=1)
+    return plain(norm)
 
 
 def _seed(seed: Any) -> Any:
@@ -136,7 +129,7 @@ def _forward(norm: Norm, keep: bool, given: Named) -> Any:
         arrays["mask"] = arrays["mask"].reshape(plan.mask_shape)
     if plan.problem.dropout:
         arrays["seed"] = _words(given["seed"])
-    axis = plan.roles.features[0] if norm[0] in _OVER_CHANNELS else plan.roles.reduced
+    axis = plan.roles.features[0] if norm[0] in OVER_CHANNELS else plan.roles.reduced
     call = Call.of((norm[0], axis, *norm[2:]), arrays, wide)
 
     if norm[0] == "moments":

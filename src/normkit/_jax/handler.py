@@ -10,7 +10,7 @@ import hashlib
 import inspect
 import mmap
 import threading
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from types import FunctionType
 from typing import Any
@@ -21,10 +21,8 @@ import numpy as np
 
 from normkit._backend import Problem
 from normkit._cpu.compile import OPTIONS, compiled
-from normkit._cpu.job import BUFFERS, JobType, pack
-from normkit._cpu.kernels import Pass, compiled_kernel, sharing, stand_ins
-from normkit._cpu.rescue import rescue
-from normkit._cpu.schedule import schedule
+from normkit._cpu.job import BUFFERS, JobType
+from normkit._cpu.kernels import Pass
 from normkit._cpu.team import TEAM_SIGNATURE
 from normkit._jax import native, pool
 from normkit._jax.native import (
@@ -159,24 +157,19 @@ class _Launch:
     """One direction of one problem, as a job that lacks only XLA's addresses."""
 
     def __init__(self, problem: Problem, forward: bool, cap: int, sizes: dict[str, int]) -> None:
-        variant, settings = schedule(problem, forward)
-        self._problem, self._pass = problem, Pass(problem, forward)
-        threads, split, self.scratch_bytes = sharing(problem, settings, forward, cap)
+        self._pass = Pass(problem, forward)
+        job, self.scratch_bytes = self._pass.job(
+            cap, _c_function(pool.team, TEAM_SIGNATURE).address
+        )
 
-        self._names = names = JobType(variant).names
+        self._names = names = JobType(self._pass.variant).names
         assert 2 + len(names) <= _STACK_WORDS
-        ones, zeros = (array.ctypes.data for array in stand_ins(problem.compute))
-        known = {"ones": ones, "zeros": zeros, "threads": threads, "split": split}
-        known["team"] = _c_function(pool.team, TEAM_SIGNATURE).address
-        self._job = np.array([known.get(name, 0) for name in names], np.int64)
-        packed = np.frombuffer(pack(settings), np.int64)
-        self._job[: len(packed)] = packed
+        self._job = np.frombuffer(job.ljust(8 * len(names), b"\0"), np.int64)
         sizes = sizes | {"scratch": self.scratch_bytes}
         self._places = np.array([(names.index(name), n) for name, n in sizes.items()], np.int64)
 
         self.record = record = np.zeros((), _LAUNCH)
-        (kernel,) = compiled_kernel(variant).overloads.values()
-        record["kernel"] = kernel.library.get_pointer_to_function(kernel.fndesc.llvm_func_name)
+        record["kernel"] = self._pass.kernel
         record["rescue"] = ctypes.cast(_rescue, ctypes.c_void_p).value
         record["job"], record["places"] = self._job.ctypes.data, self._places.ctypes.data
         record["length"] = len(names)
@@ -186,7 +179,7 @@ class _Launch:
         values = (ctypes.c_uint64 * len(self._names)).from_address(address)
         job = dict(zip(self._names, values, strict=True))
         addresses = tuple(job[name] for name in BUFFERS[False])
-        rescue(self._problem, partial(self._pass.run_serially, job["seed"]), addresses, alarm)
+        self._pass.rescue(addresses, job["seed"], alarm)
 
 
 def register(problem: Problem, forward: bool, cap: int, sizes: dict[str, int]) -> tuple[int, int]:

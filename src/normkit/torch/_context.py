@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active, _is_tracing
+from torch._C import _are_functorch_transforms_active, _has_storage, _is_tracing
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
@@ -23,16 +23,19 @@ def transformed() -> bool:
     return _are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+def watched() -> bool:
+    """Whether anything needs to see each operation on tensors."""
+    return transformed() or is_in_torch_dispatch_mode() or _is_tracing()
+
+
 def direct(tensors: tuple[Any, ...]) -> bool:
     """Whether kernels may work on these tensors' memory, as nothing needs to see them do it."""
-    return PLAIN.issuperset(map(type, tensors)) and not (
-        transformed() or is_in_torch_dispatch_mode() or _is_tracing()
-    )
+    return PLAIN.issuperset(map(type, tensors)) and not watched()
 
 
 def in_memory(gradient: Tensor | None) -> bool:
     """Autograd also passes gradients that have no memory of their own: batched or all zero."""
-    return gradient is None or (torch._C._has_storage(gradient) and not gradient._is_zerotensor())
+    return gradient is None or (_has_storage(gradient) and not gradient._is_zerotensor())
 
 
 def needs_graph(*tensors: Any) -> bool:

@@ -54,8 +54,8 @@ def over_channels(
     """Batch or instance norm by x's own statistics, which the running ones then take in."""
     inputs = x, weight, bias, mask, None, None, None, None
     if running is None:
-        return route((name, 1, 1, eps, 0.0), inputs, None, None, None, False)
-    y, saved = route((name, 1, 1, eps, 0.0), inputs, None, None, None, True)
+        return route((name, 1, 1, eps, 0.0), None, None, False, inputs, None)
+    y, saved = route((name, 1, 1, eps, 0.0), None, None, True, inputs, None)
     track(running, saved.fields)
     return y
 
@@ -66,4 +66,4 @@ def by_running(
     if mean is None or var is None:
         raise ValueError("running_mean or running_var is None: expected both, in evaluation mode")
     inputs = x, weight, bias, mask, None, mean, var, None
-    return route(("batch_norm", 1, 1, eps, 0.0), inputs, None, None, None, False)
+    return route(("batch_norm", 1, 1, eps, 0.0), None, None, False, inputs, None)

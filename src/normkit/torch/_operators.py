@@ -15,7 +15,7 @@ from torch import Tensor
 from normkit._backend import MOMENT_FIELDS, STATS_FIELDS
 from normkit._layout import dense, fits, memory_order
 from normkit._operation import Saved, prepare
-from normkit._plan import MASK, Norm, Plan
+from normkit._plan import MASK, OVER_CHANNELS, Norm, Plan
 from normkit.torch import _context, _formulas
 from normkit.torch._dropout import seed_tensor
 from normkit.torch._tensors import ARRAYS, TORCH_DTYPES, plan_of
@@ -36,7 +36,6 @@ _library.define(
     tags=_TAGS,
 )
 _NORM, _NORM_BACKWARD = torch.ops.normkit.norm.default, torch.ops.normkit.norm_backward.default
-_OVER_CHANNELS = ("batch_norm", "group_norm", "instance_norm")
 
 
 def forward(name: str, plan: Plan, inputs: tuple[Any, ...], seed: Any) -> tuple[Any, ...]:
@@ -72,14 +71,14 @@ def backward(
 
 def _options(name: str, plan: Plan) -> tuple[Any, ...]:
     reduced, features, groups = plan.roles
-    axes = features if name in _OVER_CHANNELS else reduced
+    axes = features if name in OVER_CHANNELS else reduced
     return name, axes, groups if name == "group_norm" else 1, plan.problem.eps, plan.problem.dropout
 
 
 def _call(arguments: Sequence[Any]) -> tuple[Norm, tuple[Any, ...], Any]:
     """An operator's arguments as norm, inputs and seed."""
     *inputs, seed, name, axes, groups, eps, dropout = arguments
-    axis = axes[0] if name in _OVER_CHANNELS else tuple(axes)
+    axis = axes[0] if name in OVER_CHANNELS else tuple(axes)
     return (name, axis, groups, eps, dropout), (*inputs, None), seed
 
 

@@ -1,19 +1,18 @@
 """Large CPU results reuse idle memory, because page faults cost more than the arithmetic.
 
-A tensor over borrowed memory could never be resized. So the pool gets PyTorch's own storages, each
-when the tensor that was made on it dies, and a storage is reused only if nothing else holds it.
+A tensor over borrowed memory could never be resized. So the pool's blocks are PyTorch's own
+storages, to whose Python objects PyTorch refers for as long as a tensor uses them.
 """
 
 from __future__ import annotations
 
 import math
-import sys
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch._C import _storage_Use_Count
 
 from normkit._cpu.buffers import Shelf, shelf
 
@@ -35,33 +34,21 @@ def allocator(
     return partial(_recycled, shelf("torch", size), shape, strides, dtype)
 
 
-def _holders(storage: UntypedStorage) -> tuple[int, int]:
-    """How many references to a storage there are, in C++ and in Python."""
-    return torch._C._storage_Use_Count(storage._cdata), sys.getrefcount(storage)
+def _use_of(storage: UntypedStorage) -> tuple[int, bool, bool]:
+    return _storage_Use_Count(storage._cdata), storage.resizable(), storage.is_shared()
 
 
-def _use_of(storage: UntypedStorage) -> tuple[Any, ...]:
-    return _holders(storage), storage.resizable(), storage.is_shared()
-
-
-def _unused() -> tuple[Any, ...]:
-    """What `_use_of` says of a storage that only the caller's variable holds."""
-    storage = UntypedStorage(1, device=_CPU)
-    return _use_of(storage)
-
-
-_UNUSED = _unused()
+_UNUSED = _use_of(UntypedStorage(1, device=_CPU))
 
 
 def _recycled(
     source: Shelf, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
 ) -> Tensor:
-    storage = source.take()
     # Its last user must have let go of it, and left it as it was.
-    if storage is not None and _use_of(storage) == _UNUSED and storage.nbytes() == source.size:
-        tensor = _empty_strided_cpu((0,), (1,), dtype).set_(storage, 0, shape, strides)
+    while (storage := source.take()) is not None:
+        if _use_of(storage) == _UNUSED and storage.nbytes() == source.size:
+            break
+        source.discard(storage)
     else:
-        tensor = _empty_strided_cpu(shape, strides, dtype)
-        storage = tensor.untyped_storage()
-    source.lend(storage, tensor)
-    return tensor
+        storage = source.add(lambda: _empty_strided_cpu(shape, strides, dtype).untyped_storage())
+    return _empty_strided_cpu((0,), (1,), dtype).set_(storage, 0, shape, strides)

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
+from torch import is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
-from normkit._dispatch import check_backend
+from normkit._dispatch import check_backend, program_of
 from normkit._moments import Moments
-from normkit._operation import Gradients, Saved, prepare
-from normkit._plan import Norm
+from normkit._native.memo import Memo
+from normkit._native.program import Compiled
+from normkit._operation import Gradients, Operation, Saved, prepare, validating
+from normkit._plan import MASK, Norm
 from normkit.torch import _eager, _traced
-from normkit.torch._context import direct, needs_graph
+from normkit.torch._context import direct, needs_graph, watched
 from normkit.torch._dropout import draw_seed
 from normkit.torch._operators import differentiates
 from normkit.torch._running import unpack
@@ -22,44 +26,71 @@ _READ_BY_BACKWARD = "x", "weight", "mask", "mean", "var"
 
 
 def route(
-    norm: Norm, inputs: tuple[Any, ...], out: Any, backend: Any, seed: Any, keep: bool
+    norm: Norm, out: Any, backend: Any, keep: bool, inputs: tuple[Any, ...], seed: Any
 ) -> Any:
-    x = inputs[0]
-    if type(norm[3]) is not float:
-        norm = norm[0], norm[1], norm[2], number(norm[3]), norm[4]
+    if is_dynamo_compiling() or watched():
+        return _watched(_checked(norm, backend, inputs[0]), inputs, out, seed, keep)
+    return CALLS.call(norm, out, backend, keep, is_grad_enabled(), inputs, seed)
+
+
+def _checked(norm: Norm, backend: Any, x: Any) -> Norm:
     if backend is not None:
         check_backend(backend, x.device.type)
-    if is_dynamo_compiling() or not direct(inputs) or (arrays := ARRAYS[x.device]) is None:
+    return norm if type(norm[3]) is float else (*norm[:3], number(norm[3]), norm[4])
+
+
+def _unwatched(*arguments: Any) -> Any:
+    norm, out, backend, keep, _, inputs, seed = arguments
+    norm = _checked(norm, backend, inputs[0])
+    if is_dynamo_compiling() or not direct(inputs) or (arrays := ARRAYS[inputs[0].device]) is None:
         return _watched(norm, inputs, out, seed, keep)
     operation, accepted = prepare(arrays, norm, inputs)
     graph = needs_graph(*inputs)
     if graph and not differentiates(norm[0], inputs):
         return _watched(norm, inputs, out, seed, keep)
-    if norm[0] == "moments":
-        return operation.moments(accepted)
-    if out is not None:
+
+    draws = seed is None and operation.plan.problem.dropout > 0
+    if out is None:
+        program = program_of(operation, norm, draws or seed is not None, keep or graph)
+        if graph:
+            program = partial(_eager.differentiable, program, keep)
+        if accepted[MASK] is not inputs[MASK]:
+            program = validating(arrays, program)
+    else:
         _traced.refuse_graph(out, inputs)
         # Kernels read such a tensor, but their streaming stores would fault on it.
         if misaligned(out):
             operation.target(out, accepted, keep)
             return _watched(norm, inputs, out, seed, keep)
-    if norm[4] and seed is None:
-        if x.is_cuda and torch.cuda.is_current_stream_capturing():
-            return _watched(norm, inputs, out, seed, keep)
-        seed = int(draw_seed("cpu"))
+        program = partial(_into, operation, accepted, out, keep)
+    if keep:
+        program = partial(_keeping, program, norm)
+    if draws:
+        program = partial(_drawing, program, norm, out, keep)
+    CALLS.teach(program, *arguments)
+    return program(inputs, seed)
 
-    if graph:
-        result, saved = _eager.differentiable(operation, accepted, seed)
-    elif keep:
-        result, saved = operation.forward(accepted, out, seed, True)
-    else:
-        result = operation.forward(accepted, out, seed)
-    if out is not None:
-        torch.autograd.graph.increment_version(out)
-    if not keep:
-        return result
+
+# Its key has whether each tensor requires grad.
+CALLS = Memo(_unwatched)
+
+
+def _into(operation: Operation, accepted: Any, out: Any, keep: bool, _: Any, seed: Any) -> Any:
+    result = operation.forward(accepted, out, seed, keep)
+    torch.autograd.graph.increment_version(out)
+    return result
+
+
+def _keeping(program: Compiled, norm: Norm, inputs: tuple[Any, ...], seed: Any) -> Any:
+    result, saved = program(inputs, seed)
     total = None if inputs[4] is None else saved.x
     return result, SavedTensors(norm, inputs, total, saved.stats, saved.fields, seed, saved)
+
+
+def _drawing(program: Compiled, norm: Norm, out: Any, keep: bool, inputs: Any, _: None) -> Any:
+    if inputs[0].is_cuda and torch.cuda.is_current_stream_capturing():
+        return _watched(norm, inputs, out, None, keep)
+    return program(inputs, int(draw_seed("cpu")))
 
 
 def _watched(norm: Norm, inputs: tuple[Any, ...], out: Any, seed: Any, keep: bool) -> Any:

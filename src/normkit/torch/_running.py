@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,8 +12,10 @@ from torch.compiler import is_dynamo_compiling
 
 from normkit import _cuda
 from normkit._moments import Moments
-from normkit._running import advance, cpu_kernel, over_examples
-from normkit.torch._context import direct
+from normkit._native.memo import Memo
+from normkit._native.program import Compiled
+from normkit._running import advance, cpu_program, over_examples
+from normkit.torch._context import direct, watched
 from normkit.torch._tensors import ARRAYS, NUMPY_DTYPES, check_tensor
 
 _WIDE, _HALVES = (torch.float32, torch.float64), (torch.float16, torch.bfloat16)
@@ -45,16 +48,35 @@ def track(running: Running, fields: Tensor) -> None:
         import normkit.torch._in_graph as in_graph
 
         in_graph.update(*buffers, momentum)
-    elif not direct(buffers) or not _kernel_takes(*buffers):
+    elif watched():
         update(*buffers, momentum)
-    elif fields.is_cpu:
-        *addresses, counter = ARRAYS[fields.device].addresses(buffers)
-        kernel = cpu_kernel(NUMPY_DTYPES[mean.dtype])
-        kernel(*addresses, counter or _NO_COUNTER, fields.shape, momentum, True)
     else:
-        arrays = ARRAYS[fields.device]
-        kernel = _cuda.running_kernel(NUMPY_DTYPES[mean.dtype], arrays.device.index)
-        kernel(arrays.addresses(buffers), mean.numel(), momentum, True, arrays.stream())
+        _UPDATES.call(buffers, momentum)
+
+
+def _update_unwatched(buffers: tuple[Any, ...], momentum: Any) -> None:
+    fields, mean, var, batches = buffers
+    if not direct(buffers) or not _kernel_takes(*buffers):
+        update(fields, mean, var, batches, momentum)
+        return
+    arrays, dtype = ARRAYS[fields.device], NUMPY_DTYPES[mean.dtype]
+    addresses = arrays.addresses(buffers)  # which also refuses a tensor without memory
+    if fields.is_cuda:
+        kernel = _cuda.running_kernel(dtype, arrays.device.index)
+        kernel(addresses, mean.numel(), momentum, True, arrays.stream())
+        return
+    program = cpu_program(dtype, fields.shape, True, momentum is None)
+    if batches is None:
+        program = partial(_uncounted, program)
+    _UPDATES.teach(program, buffers, momentum)
+    program(buffers, momentum)
+
+
+_UPDATES = Memo(_update_unwatched)
+
+
+def _uncounted(program: Compiled, buffers: tuple[Any, ...], momentum: Any) -> None:
+    program((*buffers[:3], _NO_COUNTER), momentum)
 
 
 def _kernel_takes(fields: Tensor, mean: Tensor, var: Tensor, batches: Tensor | None) -> bool:

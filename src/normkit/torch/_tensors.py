@@ -13,6 +13,8 @@ from normkit import _cuda
 from normkit._arrays import Arrays, Form
 from normkit._backend import FLOAT_NAMES, Kernels, Problem, float_dtype
 from normkit._cpu.kernels import CpuKernels
+from normkit._cpu.views import admit_tensors
+from normkit._native.memo import key_function
 from normkit._plan import INPUTS, Norm, Plan, make_plan
 from normkit.torch import _recycling
 
@@ -22,6 +24,7 @@ TORCH_DTYPES = {
     for dtype in (*map(float_dtype, FLOAT_NAMES), *_WHOLE, np.dtype(bool))
 }
 NUMPY_DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
+admit_tensors(Tensor, torch.nn.Parameter)
 
 
 def check_tensor(name: str, value: Any, device: torch.device | None = None) -> None:
@@ -84,22 +87,14 @@ class TensorArrays(Arrays):
     def kernels(self, problem: Problem) -> Kernels:
         if self.device.type == "cuda":
             return _cuda.kernels(problem, self.device.index)
-        return CpuKernels(problem)
+        return CpuKernels(problem, torch.get_num_threads)
 
     def accept(self, name: str, value: Any) -> Tensor:
         check_tensor(name, value, self.device)
         return value
 
     def fingerprint(self, values: tuple[Any, ...]) -> Hashable | None:
-        try:
-            return tuple(
-                [
-                    None if t is None else (t.shape, t.stride(), t.dtype, t.device, t.is_neg())
-                    for t in values
-                ]
-            )
-        except (AttributeError, RuntimeError):  # not a tensor, or one without shape or strides
-            return None
+        return key_function()(values, None)
 
     def form(self, array: Tensor) -> Form:
         return form_of(array)
@@ -129,9 +124,6 @@ class TensorArrays(Arrays):
 
     def writable(self, array: Tensor) -> bool:
         return not array.is_inference() or torch.is_inference_mode_enabled()
-
-    def threads(self) -> int:
-        return torch.get_num_threads()
 
     def stream(self) -> int:
         return torch._C._cuda_getCurrentRawStream(self.device.index)

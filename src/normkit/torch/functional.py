@@ -44,7 +44,7 @@ def layer_norm(
         return F.layer_norm(input, normalized_shape, weight, bias, eps)
     norm = "layer_norm", _axes(input, normalized_shape, axis), 1, eps, 0.0
     x = autocast("layer_norm", input.contiguous() if axis is None else input)
-    return route(norm, (x, weight, bias, mask, None, None, None, None), None, None, None, False)
+    return route(norm, None, None, False, (x, weight, bias, mask, None, None, None, None), None)
 
 
 def rms_norm(
@@ -65,7 +65,7 @@ def rms_norm(
     if axis is None:
         input = input.contiguous() if input.is_cuda else standard_layout(input)
     inputs = autocast("rms_norm", input), weight, None, mask, None, None, None, None
-    return route(norm, inputs, None, None, None, False)
+    return route(norm, None, None, False, inputs, None)
 
 
 def batch_norm(
@@ -108,7 +108,7 @@ def group_norm(
         return F.group_norm(input, num_groups, weight, bias, eps)
     x = autocast("group_norm", standard_layout(input))
     inputs = x, weight, bias, mask, None, None, None, None
-    return route(("group_norm", 1, num_groups, eps, 0.0), inputs, None, None, None, False)
+    return route(("group_norm", 1, num_groups, eps, 0.0), None, None, False, inputs, None)
 
 
 def instance_norm(
