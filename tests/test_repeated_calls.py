@@ -165,6 +165,7 @@ def test_no_reference_is_leaked_or_lost(put, rows):
         for _ in range(calls):
             run()
         gc.collect()
+        sys._clear_type_cache()  # it holds the names of recent lookups
         shared = [sys.getrefcount(value) for value in (None, True, False, 0, 2)]
         return [sys.getrefcount(value) for value in watched], [*shared, sys.getallocatedblocks()]
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 import operator
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -71,6 +72,7 @@ def groups(value: Any, channels: int) -> int:
     return count
 
 
+@lru_cache(maxsize=256)  # a dtype takes microseconds to tell its name
 def floating(name: str, dtype: np.dtype) -> np.dtype:
     """The float dtype that an array counts as."""
     if dtype.name in FLOAT_NAMES:

@@ -104,6 +104,7 @@ class Operation:
         self._stages = {plan.work.dtype: _Stage(arrays, plan.problem, plan.work)}
         self._programs: dict[Hashable, Compiled] = {}
         self._fitting_outs: dict[Hashable, bool] = {}
+        self._new_count: Any = None
         # It takes what is wanted, (dy, dtotal, x, weight, mask, stats, means), and the seed.
         self.gradients = Memo(self._check_and_differentiate)
 
@@ -168,9 +169,12 @@ class Operation:
 
     def unpack_moments(self, fields: Array) -> Moments:
         count, mean, rest, var = (self.arrays.field(fields, field) for field in range(4))
-        form = self.arrays.form(count)
-        whole = self.arrays.empty(dense(form.shape, np.dtype(np.int64), memory_order(form)))
-        if 0 not in form.shape:
+        if self._new_count is None:
+            form = self.arrays.form(count)
+            form = dense(form.shape, np.dtype(np.int64), memory_order(form))
+            self._new_count = self.arrays.allocator(form)
+        whole = self._new_count()
+        if 0 not in whole.shape:
             self.arrays.copy(whole, count)
         return Moments(whole, mean, var, rest)
 
@@ -231,7 +235,9 @@ class Operation:
         p.call(stage.kernels.backward, self.arrays, buffers, p.extra)
         dx = self._as(p, dx, stage.form, plan.y)
         dresidual = self._as(p, dresidual, stage.form, plan.residual_gradient)
-        return p.returning(p.call(tuple.__new__, Gradients, (dx, dweight, dbias, dresidual)))
+        return p.returning(
+            p.instance(Gradients, x=dx, weight=dweight, bias=dbias, residual=dresidual)
+        )
 
     def _gradient_stage(self, *forms: Form | None) -> _Stage:
         plan = self.plan

@@ -128,10 +128,9 @@ class Layer(ABC):
     def _check_features(self, x: Array, axis: Axis, expected: tuple[int, ...]) -> None:
         """For a layer without a weight, whose shape would have checked x's."""
         shape = x.shape if hasattr(x, "shape") else HOST.accept("x", x).shape
-        if (shape, axis) != self._checked:
-            if tuple(shape[a] for a in _checks.axes("axis", axis, shape)) != expected:
-                raise ValueError(f"x has shape {shape}: {self!r} expects {expected} on axis {axis}")
-            self._checked = shape, axis
+        if tuple(shape[a] for a in _checks.axes("axis", axis, shape)) != expected:
+            raise ValueError(f"x has shape {shape}: {self!r} expects {expected} on axis {axis}")
+        self._checked = shape, axis
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_saved": None}
@@ -169,7 +168,7 @@ class _OverFeatures(Layer):
 
     def _forward(self, x: Array, mask: Array | None) -> tuple[Array, Saved]:
         axis = self._trailing if self.axis is None else self.axis
-        if self.weight is None:
+        if self.weight is None and (getattr(x, "shape", None), axis) != self._checked:
             self._check_features(x, axis, self.shape)
         norm = self._name, axis, 1, self.eps, 0.0
         inputs = x, self.weight, self.bias, mask, None, None, None, None
@@ -233,9 +232,10 @@ class _OverChannels(Layer):
     def _normalize(
         self, name: str, groups: int, x: Array, mask: Any, mean: Any = None, var: Any = None
     ) -> tuple[Array, Saved]:
-        if self.weight is None:
-            self._check_features(x, self.channel_axis, (self.channels,))
-        norm = name, self.channel_axis, groups, self.eps, 0.0
+        axis = self.channel_axis
+        if self.weight is None and (getattr(x, "shape", None), axis) != self._checked:
+            self._check_features(x, axis, (self.channels,))
+        norm = name, axis, groups, self.eps, 0.0
         inputs = x, self.weight, self.bias, mask, None, mean, var, None
         return ROUTES.get(type(x), route)(norm, None, self.backend, True, inputs, None)
 

@@ -14,7 +14,7 @@ import weakref
 from array import array
 from collections.abc import Callable, Hashable
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -135,6 +135,7 @@ def shelf(kind: str, size: int) -> Shelf:
     return _shelves.get((kind, size)) or _shelves.setdefault((kind, size), Shelf(size))
 
 
+@lru_cache(maxsize=256)
 def allocator(
     shape: tuple[int, ...], dtype: np.dtype, strides: tuple[int, ...]
 ) -> Callable[[], np.ndarray]:

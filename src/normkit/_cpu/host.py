@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Hashable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from normkit._cpu.kernels import CpuKernels
 from normkit._native.memo import key_function
 
 
-def library_of(kind: type) -> str | None:
+def _library_of(kind: type) -> str | None:
     """The name of the library whose arrays have this type, unless NumPy may convert them."""
     packages = {base.__module__.partition(".")[0] for base in kind.__mro__}
     if "torch" in packages:
@@ -23,6 +24,9 @@ def library_of(kind: type) -> str | None:
     if packages & {"jax", "jaxlib"} and not issubclass(kind, np.ndarray):
         return "JAX"
     return "CUDA" if hasattr(kind, "__cuda_array_interface__") else None
+
+
+library_of: Callable[[type], str | None] = cache(_library_of)
 
 
 def _holds_masked_array(value: Any) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from dataclasses import fields
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -35,11 +36,11 @@ BUFFERS = {
     False: "dy x weight mask stats dtotal means dx dresidual dweight dbias".split(),  # noqa: SIM905
 }
 _LIKE_X = ("x", "residual", "y", "total", "dy", "dtotal", "dx", "dresidual")
+_PACKED = np.dtype([(name, "f8" if is_float else "i8") for name, is_float in SETTINGS.items()])
 
 
 def pack(settings: Settings) -> np.ndarray:
-    dtype = [(name, "f8" if is_float else "i8") for name, is_float in SETTINGS.items()]
-    return np.array(tuple(getattr(settings, name) for name in SETTINGS), dtype)
+    return np.array(attrgetter(*SETTINGS)(settings), _PACKED)
 
 
 class JobType(types.Type):

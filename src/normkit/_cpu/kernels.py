@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from typing import Any, NamedTuple
 
 import numba
@@ -13,7 +13,6 @@ import numpy as np
 from normkit._arrays import Arrays
 from normkit._backend import Array, Problem
 from normkit._cpu import buffers, passes
-from normkit._cpu.compile import OPTIONS, compiled
 from normkit._cpu.job import CALL, STACK_SCRATCH, JobType, pack
 from normkit._cpu.launch import Team, launcher
 from normkit._cpu.memory import BYTE
@@ -21,6 +20,7 @@ from normkit._cpu.objects import forever
 from normkit._cpu.rescue import rescue
 from normkit._cpu.schedule import SEGMENT, Settings, Variant, ceiling, schedule
 from normkit._cpu.threads import THREADS
+from normkit._native.library import compiled_once, function_address
 
 _THREAD_WORK = 32768  # the fewest elements that are worth a thread
 _SPLIT_COST = 8192  # starting the threads for a unit, in elements
@@ -30,10 +30,15 @@ _BRIEF = 8192  # elements that take less time than handing over the GIL would
 
 @cache
 def compiled_kernel(variant: Variant) -> Any:
-    """The Numba dispatcher, which has one signature."""
+    """What Numba compiled, with its `library`."""
     function = passes.forward if variant.forward else passes.backward
-    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, **OPTIONS}
-    return forever(compiled(numba.njit, function, numba.int64(JobType(variant)), **options))
+    return compiled_once(function, numba.int64(JobType(variant)))
+
+
+@cache
+def _address(variant: Variant) -> int:
+    kernel = compiled_kernel(variant)
+    return function_address(kernel, kernel.fndesc.llvm_func_name)
 
 
 @cache
@@ -63,19 +68,17 @@ class Pass:
     """One direction of one problem."""
 
     def __init__(self, problem: Problem, forward: bool) -> None:
-        self.variant, settings = schedule(problem, forward)
-        self.problem, self.sharing = problem, partial(sharing, problem, settings, forward)
-        (kernel,) = compiled_kernel(self.variant).overloads.values()
-        self.kernel: int = kernel.library.get_pointer_to_function(kernel.fndesc.llvm_func_name)
-        self._settings = pack(settings).tobytes()
+        self._problem, self._forward = problem, forward
+        self.variant, self._settings = schedule(problem, forward)
+        self.kernel = _address(self.variant)
 
     def job(self, cap: int, team: int) -> tuple[bytes, int]:
         """A job's words up to its buffers, and the bytes of scratch that it needs."""
-        threads, split, scratch_bytes = self.sharing(cap)
-        ones, zeros = (array.ctypes.data for array in stand_ins(self.problem.compute))
+        threads, split, scratch_bytes = sharing(self._problem, self._settings, self._forward, cap)
+        ones, zeros = (array.ctypes.data for array in stand_ins(self._problem.compute))
         known = dict(ones=ones, zeros=zeros, team=team, threads=threads, split=split, cap=cap)
         words = np.array([known.get(name, 0) for name in CALL], np.int64)
-        return self._settings + words.tobytes(), scratch_bytes
+        return pack(self._settings).tobytes() + words.tobytes(), scratch_bytes
 
     def team(self, cap: int) -> Team:
         address = THREADS.team() if cap > 1 else 0
@@ -84,23 +87,27 @@ class Pass:
 
     def runner(self, limit: Callable[[], int] | None) -> Callable[..., None]:
         """`Kernels.forward` or `Kernels.backward`."""
+        is_small = sharing(self._problem, self._settings, self._forward, 2**30).threads == 1
+        self._run = self._launcher(
+            teams=None if is_small else _Teams(self.team),
+            limit=limit,
+            on_alarm=self._on_alarm,
+            by_address=self._by_address,
+        )
+        return self._run
 
-        def repeat(arrays: Arrays, buffers: tuple[Array, ...], seed: int, alarm: int) -> None:
-            self.rescue(arrays.addresses(buffers), seed, alarm)
+    def _by_address(self, arrays: Arrays, buffers: tuple[Array, ...], seed: int) -> None:
+        self._run(arrays, arrays.addresses(buffers), seed)
 
-        def by_address(arrays: Arrays, buffers: tuple[Array, ...], seed: int) -> None:
-            run(arrays, arrays.addresses(buffers), seed)
-
-        teams = None if self.sharing(2**30).threads == 1 else _Teams(self.team)
-        run = self._launcher(teams=teams, limit=limit, on_alarm=repeat, by_address=by_address)
-        return run
+    def _on_alarm(self, arrays: Arrays, buffers: tuple[Array, ...], seed: int, alarm: int) -> None:
+        self.rescue(arrays.addresses(buffers), seed, alarm)
 
     def rescue(self, addresses: tuple[Any, ...], seed: int, alarm: int) -> None:
         run = self._launcher(teams=None, limit=None, on_alarm=lambda *a: a[-1], by_address=None)
-        rescue(self.problem, lambda scaled: run(None, scaled, seed) or 0, addresses, alarm)
+        rescue(self._problem, lambda scaled: run(None, scaled, seed) or 0, addresses, alarm)
 
     def _launcher(self, **fields: Any) -> Any:
-        size = self.problem.layout.size
+        size = self._problem.layout.size
         return launcher(
             kernel=self.kernel,
             serial=self.team(1),

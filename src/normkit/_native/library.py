@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import ctypes
+import struct
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numba
 from llvmlite import ir
+from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import intrinsic
 
 from normkit._cpu.compile import OPTIONS, compiled
@@ -20,7 +22,6 @@ from normkit._cpu.objects import (
     forever,
     leave,
     python_function,
-    read,
     structure,
 )
 from normkit._cpu.vector import I64, Value, emitting
@@ -53,10 +54,12 @@ def builtin(**fields: type) -> Callable[[Code], Callable[..., Any]]:
     def register(code: Code) -> Callable[..., Any]:
         name, kind = f"normkit_{code.__name__.lstrip('_')}", structure(**fields)
         _codes[name] = code, kind
+        packer = struct.Struct("".join("d" if each is float else "q" for each in fields.values()))
 
         def bind(**values: Any) -> Any:
-            state = kind(**values)
-            bound = bytes(ctypes.c_int64(ctypes.addressof(state))), state
+            words = [id(values[n]) if each is object else values[n] for n, each in fields.items()]
+            # The struct, which the code may also write to, and what it refers to.
+            bound = packer.pack(*words), *values.values()
             return _new_builtin(_definitions()[name], bound, None)
 
         return bind
@@ -71,7 +74,7 @@ def _define_all(typing_context: Any) -> Any:
             function = ir.Function(emit.module, _FAST_CALL, name)
             bound, start, length = function.args
             with emitting(ir.IRBuilder(function.append_basic_block())):
-                state = Record(kind, read(PythonObject.of(bound).items[0].contents, 0))
+                state = Record(kind, PythonObject.of(bound).items[0].contents)
                 leave(code(state, Objects(Value(start), Value(length))))
 
     return numba.void(), generate
@@ -84,10 +87,20 @@ def builtins() -> None:
 @cache
 def _definitions() -> dict[str, int]:
     """The address of each function's PyMethodDef."""
-    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, **OPTIONS}
-    (result,) = forever(compiled(numba.njit, builtins, numba.void(), **options)).overloads.values()
-    find = result.library.get_pointer_to_function
+    find = partial(function_address, compiled_once(builtins, numba.void()))
     return {
         name: ctypes.addressof(forever(_PyMethodDef(name.encode(), find(name), _METH_FASTCALL)))
         for name in _codes
     }
+
+
+def compiled_once(function: Any, signature: Any) -> Any:
+    """Numba's result for a function that only compiled code calls. It is never unloaded."""
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, **OPTIONS}
+    (result,) = forever(compiled(numba.njit, function, signature, **options)).overloads.values()
+    return result
+
+
+def function_address(result: Any, name: str) -> int:
+    with global_compiler_lock:  # which a fork waits for, unlike LLVM's own
+        return result.library.get_pointer_to_function(name)

@@ -20,15 +20,14 @@ from normkit._cpu.objects import (
 )
 from normkit._cpu.vector import (
     I8,
-    I16,
     I32,
     I64,
     Cell,
     Value,
     builder,
     constant,
-    either,
     loop,
+    repeat,
     when,
 )
 from normkit._cpu.views import View
@@ -36,10 +35,10 @@ from normkit._native.library import builtin
 from normkit._native.program import Compiled
 
 _MOST_CACHED = 1024  # a plan and its kernels' settings take about 10 KB
-_MOST_BYTES = 8 * 16 * 66  # eight arrays of NumPy's highest rank, and options
-_SPARE = 64  # for an item's fixed part, and for absent arrays after it
-_DEEPEST = 2  # tuples within tuples
+_MOST_OPTIONS = 96  # with the items of tuples
+_MOST_BYTES = 4096
 _CONSTANTS = None, False, True
+_KINDS = *_CONSTANTS, int, str, float, *NUMPY_NUMBERS, tuple
 
 
 def remember(cache: dict[Any, Any], key: Hashable | None, value: Any) -> None:
@@ -94,7 +93,7 @@ def _recall(self: Any, arguments: Objects) -> PythonObject:
 @builtin()
 def _key(self: Any, arguments: Objects) -> PythonObject:
     key, last = _Key(), arguments.last(2)
-    key.add_options(Objects(arguments.start, arguments.length - 2), _DEEPEST)
+    key.add_options(Objects(arguments.start, arguments.length - 2))
     for index in loop(0, last[0].length):
         key.add_array(last[0].items[index])
     key.put(last[1].is_(None).to(I8))
@@ -105,7 +104,7 @@ class _Key:
     """Each item is a byte for its kind, and then what tells it from others of that kind."""
 
     def __init__(self) -> None:
-        self.start = stack((_MOST_BYTES + _SPARE) // 8)
+        self.start = stack(_MOST_BYTES // 8 + 4)  # absent arrays and `extra` go unchecked
         self.end = Cell(self.start)
 
     def put(self, value: Value) -> None:
@@ -113,50 +112,52 @@ class _Key:
         builder().store(value.ir, place, align=1)
         self.end.value += value.kind.width // 8
 
-    def add_options(self, options: Objects, depth: int) -> None:
-        for index in loop(0, options.length):
-            self._need_room(0)
-            self._add_option(options[index], depth)
+    def add_options(self, options: Objects) -> None:
+        """The items of tuples follow all that was waiting before them."""
+        queue, length, done = Objects(stack(_MOST_OPTIONS), constant(0)), Cell(0), Cell(0)
 
-    def _add_option(self, option: PythonObject, depth: int) -> None:
-        kinds = *_CONSTANTS, int, str, float, *NUMPY_NUMBERS, *[tuple][:depth]
-        done = builder().append_basic_block("described")
-        for number, kind in enumerate(kinds):
-            with when(option.is_(kind) if kind in _CONSTANTS else option.is_exactly(kind)):
-                self.put(constant(number, I8))
-                if kind is tuple:
-                    self.put(option.length.to(I32))
-                    self.add_options(option.items, depth - 1)
-                elif kind is int:
-                    overflow = stack(1)
-                    value = api("PyLong_AsLongLongAndOverflow", I64, option, overflow)
-                    self._give_up_if(read(overflow, 0).to(I32) != 0)
-                    self.put(value)
-                elif kind is str:  # one of normkit's few names
-                    self.put(api("PyObject_Hash", I64, option))
-                elif kind not in _CONSTANTS:
-                    self.put(option.to_float().view(I64))
-                builder().branch(done)
-        leave(known(None).owned())
-        builder().position_at_end(done)
+        def enqueue(items: Objects) -> None:
+            self._give_up_if(length.value + items.length > _MOST_OPTIONS)
+            for index in loop(0, items.length):
+                queue[length.value + index] = items[index]
+            length.value += items.length
+
+        enqueue(options)
+        for _ in repeat(lambda: done.value < length.value):
+            option, before = queue[done.value], self.end.value
+            for number, kind in enumerate(_KINDS):
+                with when(option.is_(kind) if kind in _CONSTANTS else option.is_exactly(kind)):
+                    self.put(constant(number, I8))
+                    if kind is tuple:
+                        enqueue(option.items)
+                    if kind not in _CONSTANTS:
+                        self.put(self._value(option, kind))
+            self._give_up_if(self.end.value == before)
+            done.value += 1
+
+    def _value(self, option: PythonObject, kind: Any) -> Value:
+        if kind is tuple:
+            return option.length.to(I8)
+        if kind is str:  # one of normkit's few names
+            return api("PyObject_Hash", I64, option)
+        if kind is not int:
+            return option.to_float().view(I64)
+        overflow = stack(1)
+        value = api("PyLong_AsLongLongAndOverflow", I64, option, overflow)
+        self._give_up_if((read(overflow, 0).to(I32) != 0) | (value < -(2**31)) | (value >= 2**31))
+        return value.to(I32)
 
     def add_array(self, array: PythonObject) -> None:
-        for absent in either(array.is_(None)):
-            self.put(constant(absent, I8))
-            if absent:
-                continue
+        self.put(array.is_(None).to(I8))
+        with when(~array.is_(None)):
             view = View(array, exact=True)
-            self._give_up_if(~view.found)
-            self._need_room(16 * view.rank)
-            self.put(view.rank.to(I16))
+            too_long = self.end.value + 16 * (view.rank + 1) > self.start + _MOST_BYTES
+            self._give_up_if(~view.found | too_long)
+            self.put(view.rank.to(I8))
             self.put(view.traits)
             for axis in loop(0, view.rank):
                 self.put(read(view.shape, axis))
                 self.put(read(view.strides, axis))
-
-    def _need_room(self, size: Any) -> None:
-        """Beyond what `_SPARE` is for."""
-        self._give_up_if(self.end.value + size > self.start + _MOST_BYTES)
 
     @staticmethod
     def _give_up_if(condition: Value) -> None:

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeAlias
 
-from normkit._cpu.objects import OBJECT, Objects, PythonObject, api, read, stack
-from normkit._cpu.vector import I32, Cell, constant, loop, repeat, when, where
+from normkit._cpu.objects import HEADER, OBJECT, Objects, PythonObject, api, read, stack, write
+from normkit._cpu.vector import Cell, constant, either, loop, repeat, where
 from normkit._native.library import builtin
 
 # It takes a tuple of arrays, and one more value, such as a seed.
@@ -39,9 +39,10 @@ class Program:
         self._values += 1
         return _Value(self._values - 1)
 
-    def instance(self, kind: type, **attributes: Any) -> Any:
-        """An object with these attributes. Its `__init__` is not called."""
-        return self.call(_maker(kind, *attributes), *attributes.values())
+    def instance(self, kind: Any, **fields: Any) -> Any:
+        """Of a named tuple, or of a class with slots and no base. No `__init__` is called."""
+        names = kind._fields if issubclass(kind, tuple) else sorted(kind.__slots__)  # as in memory
+        return self.call(_maker(kind), *(fields[name] for name in names))
 
     def returning(self, result: Any) -> Compiled:
         operand = self._operand(result)
@@ -51,7 +52,7 @@ class Program:
     def _operand(self, value: Any) -> int:
         """A value's number, or a constant's address."""
         if type(value) is tuple:
-            return self.call(_packer(), *value)
+            return self.call(_maker(tuple), *value)
         if type(value) is _Value:
             return value
         self._constants.append(value)
@@ -86,27 +87,29 @@ def _execute(self: Any, arguments: Objects) -> PythonObject:
     return result
 
 
-@builtin()
-def _pack(self: Any, arguments: Objects) -> PythonObject:
-    packed = api("PyTuple_New", OBJECT, arguments.length).or_raise()
-    for index in loop(0, arguments.length):
-        packed.items[index] = arguments[index].owned()
-    return packed
+@builtin(kind=object)
+def _make_tuple(self: Any, arguments: Objects) -> PythonObject:
+    address = Cell(0)
+    for plain in either(self.kind.is_(tuple)):
+        function, *kind = ("PyTuple_New",) if plain else ("PyType_GenericAlloc", self.kind)
+        address.value = api(function, OBJECT, *kind, arguments.length).or_raise().address
+    for cached_hash in range(HEADER + 1, tuple.__basicsize__ // 8):  # from Python 3.14 on
+        write(address.value, cached_hash, -1)
+    return _filled(PythonObject(address.value), tuple.__basicsize__, arguments)
 
 
-@builtin(kind=object, names=object)
-def _make(self: Any, arguments: Objects) -> PythonObject:
+@builtin(kind=object)
+def _make_object(self: Any, arguments: Objects) -> PythonObject:
     made = api("PyType_GenericAlloc", OBJECT, self.kind, 0).or_raise()
-    for index in loop(0, arguments.length):
-        name, value = self.names.items[index], arguments[index]
-        with when(api("PyObject_GenericSetAttr", I32, made, name, value) != 0):
-            PythonObject(constant(0)).or_raise(made)
+    return _filled(made, object.__basicsize__, arguments)
+
+
+def _filled(made: PythonObject, start: int, fields: Objects) -> PythonObject:
+    for index in loop(0, fields.length):
+        write(made.address + start, index, fields[index].owned().address)
     return made
 
 
-_packer = cache(_pack)
-
-
 @cache
-def _maker(kind: type, *names: str) -> Any:
-    return _make(kind=kind, names=names)
+def _maker(kind: type) -> Any:
+    return (_make_tuple if issubclass(kind, tuple) else _make_object)(kind=kind)

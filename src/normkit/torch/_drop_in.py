@@ -5,8 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, strided
 from torch._prims_common import suggest_memory_format
+from torch.compiler import is_exporting
+from torch.jit import is_tracing
 
 from normkit.torch._context import TRACEABLE
 from normkit.torch._route import route
@@ -31,9 +33,9 @@ def left_to_pytorch(x: Any, weight: Any) -> bool:
         or x is None
         or not (x.is_cpu or (x.is_cuda and _CUDA_HAS_KERNELS))
         or x.is_nested
-        or x.layout is not torch.strided
-        or torch.jit.is_tracing()
-        or (torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export())
+        or x.layout is not strided
+        or is_tracing()
+        or (is_exporting() and torch.onnx.is_in_onnx_export())
     )
 
 

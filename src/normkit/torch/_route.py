@@ -67,7 +67,8 @@ def _unwatched(*arguments: Any) -> Any:
         program = partial(_keeping, program, norm)
     if draws:
         program = partial(_drawing, program, norm, out, keep)
-    CALLS.teach(program, *arguments)
+    if out is None:
+        CALLS.teach(program, *arguments)
     return program(inputs, seed)
 
 
@@ -141,7 +142,9 @@ class SavedTensors:
     def _check_unchanged(self) -> None:
         if self.versions is None or is_dynamo_compiling():
             return
-        for name, old, new in zip(_READ_BY_BACKWARD, self.versions, self._versions(), strict=True):
+        if (versions := self._versions()) == self.versions:
+            return
+        for name, old, new in zip(_READ_BY_BACKWARD, self.versions, versions, strict=True):
             if old != new:
                 name = "total" if name == "x" and self.total is not None else name
                 raise RuntimeError(

@@ -140,8 +140,10 @@ def _axes(x: Tensor, normalized_shape: Any, axis: Axis | None) -> Axis:
     """The axes to normalize over, once x is known to have `normalized_shape` on them."""
     shape, sizes = x.shape, tuple(normalized_shape)
     if axis is None:
+        if len(sizes) == 1 and shape and shape[-1] == sizes[0]:
+            return -1
         if shape[-len(sizes) :] == sizes:
-            return -1 if len(sizes) == 1 else tuple(range(-len(sizes), 0))
+            return tuple(range(-len(sizes), 0))
     else:
         listed = sorted(
             a % max(len(shape), 1) for a in ((axis,) if isinstance(axis, int) else axis)
