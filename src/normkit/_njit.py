@@ -20,11 +20,14 @@ from numba.np.numpy_support import as_dtype
 from normkit._backend import FLOAT32, FLOAT64, Layout, Problem
 from normkit._cpu import passes
 from normkit._cpu.compile import OPTIONS
-from normkit._cpu.job import JobType, pack
-from normkit._cpu.schedule import SEGMENT, Variant, schedule
+from normkit._cpu.cuts import SEGMENT
+from normkit._cpu.job import SETTINGS, JobType, pack
+from normkit._cpu.schedule import NARROW, schedule
+from normkit._cpu.settings import Settings, Variant
 from normkit._cpu.vector import I64
 from normkit.functional import layer_norm, rms_norm
 
+_ROWS = 127  # enough to fill a unit, and too few for a copy of the parameters
 _ADDRESSES = ("ones", "zeros", "scratch", "x", "weight", "bias", "mask", "y")
 # Unlike the kernels that Python calls, this one is not cached: it becomes part of the user's code.
 _forward = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)(passes.forward)
@@ -115,20 +118,27 @@ def _implementation(center: bool, arguments: dict[str, Any]) -> Callable[..., An
     weight_dtype, bias_dtype = (compute if name in given else None for name in ("weight", "bias"))
     masked = "mask" in given
     by_element = masked and given["mask"].ndim == given["x"].ndim
-    strides = (1, 0, 0, int(by_element), 0) if masked else None
 
-    # The settings for many short rows serve any rows, once the sizes below are filled in.
-    layout = Layout(SEGMENT, 1, 1, 2, 1)
-    problem = Problem(layout, dtype, compute, weight_dtype, bias_dtype, center, 0.0, strides)
-    variant, settings = schedule(problem, forward=True)
-    names, launch = JobType(variant).names, _launcher(variant)
-    template = np.zeros(len(names), np.int64)
-    packed = np.frombuffer(pack(settings), np.int64)
-    template[: len(packed)], template[names.index("threads")] = packed, 1
-    sized = ("batch", "depth", "channels", "mask_batch", "tile", "units", "parts", "part_length")
-    places, eps_place = tuple(map(names.index, sized)), names.index("eps")
-    scratch_bytes, most_rows = settings.scratch_bytes(1), settings.tile
-    part_bytes = settings.worker_bytes - settings.partial
+    def plan(width: int) -> tuple[Variant, Settings]:
+        strides = (width if by_element else 1, 0, 0, int(by_element), 0) if masked else None
+        layout, parameters = Layout(_ROWS, 1, 1, width, 1), (weight_dtype, bias_dtype)
+        problem = Problem(layout, dtype, compute, *parameters, center, 0.0, strides)
+        variant, settings = schedule(problem, forward=True)
+        return variant._replace(in_registers=False), settings
+
+    # Each narrow width has its own settings. The last ones serve any wider rows, once the sizes
+    # below are filled in.
+    variants, settings = zip(*map(plan, range(1, NARROW + 1)), strict=True)
+    launch_narrow, launch_wide = map(_launcher, variants[-2:])
+    names = JobType(variants[-1]).names
+    templates = np.zeros((NARROW, len(names)), np.int64)
+    templates[:, : len(SETTINGS)] = [np.frombuffer(pack(each), np.int64) for each in settings]
+    templates[:, names.index("threads")] = 1
+    sized = ("depth", "channels", "mask_batch", "examples", "parts", "part_length")
+    places = tuple(map(names.index, sized))
+    batch, examples, units, eps_place = map(names.index, ("batch", "examples", "units", "eps"))
+    scratch_bytes = tuple(each.scratch_bytes(1) for each in settings)
+    most_rows, part_bytes = settings[-1].examples, settings[-1].worker_bytes - settings[-1].partial
     stored, real = dtype.type, compute.type
 
     def norm(x, weight=None, bias=None, axis=-1, eps=1e-5, mask=None, out=None, backend=None):  # type: ignore[no-untyped-def]
@@ -144,17 +154,23 @@ def _implementation(center: bool, arguments: dict[str, Any]) -> Callable[..., An
         y = np.empty(x.shape, stored)
         if x.size:
             rows, length = x.size // width, min(width, SEGMENT)
-            tile, parts = min(max(SEGMENT // width, 4), most_rows), -(-width // length)
-            mask_batch = width if by_element else 1
-            sizes = rows, width, width, mask_batch, tile, -(-rows // tile), parts, length
-            words = template.copy()
-            for index in range(len(places)):
-                words[places[index]] = sizes[index]
+            nearest, parts = min(width, NARROW) - 1, -(-width // length)
+            words = templates[nearest].copy()
+            if width >= NARROW:
+                tile = min(max(SEGMENT // width, 4), most_rows)
+                sizes = width, width, width if by_element else 1, tile, parts, length
+                for index in range(len(places)):
+                    words[places[index]] = sizes[index]
+            words[batch], words[units] = rows, -(-rows // words[examples])
             words.view(np.float64)[eps_place] = eps
             ones = np.ones(length * (weight_dtype is None), real)
             zeros = np.zeros(length * (bias_dtype is None), real)
-            scratch = np.empty(scratch_bytes + parts * part_bytes, np.uint8)
-            launch(words, (ones, zeros, scratch, _dense(x, stored), scale, shift, valid, y))
+            scratch = np.empty(scratch_bytes[nearest] + (parts - 1) * part_bytes, np.uint8)
+            arrays = ones, zeros, scratch, _dense(x, stored), scale, shift, valid, y
+            if width < NARROW:
+                launch_narrow(words, arrays)
+            else:
+                launch_wide(words, arrays)
         return _deliver(y, out)
 
     return norm

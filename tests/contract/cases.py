@@ -85,6 +85,9 @@ CALLS = [
     call("group", 7, 36, groups=3),
     call("instance", 3, 6, 7, 9),
     call("instance", 3, 7, 9, 6, channel_axis=-1),
+    call("layer", 9, 5, 7),
+    call("layer", 29, 7, 3, axis=1),
+    call("group", 29, 24, 3, 3, groups=8),
 ]
 # The same kinds of work, with statistics long enough to be sampled or summed in blocks.
 LONG_CALLS = [

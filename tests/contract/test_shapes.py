@@ -52,6 +52,14 @@ ODD_CALLS = [
     call("instance", 1, 1, 9),
     call("instance", 3, 35, 2, 2),
     call("instance", 2, 3, 4, 5, 6),
+    call("instance", 45, 37, 2, 2),
+    call("instance", 150, 3, 5, 5),
+    call("instance", 45, 3, 3, 5, channel_axis=-1),
+    call("group", 45, 2, 2, 36, groups=4, channel_axis=-1),
+    call("group", 45, 36, groups=6),
+    call("layer", 13, 301, 2, 2, axis=1),
+    call("layer", 150, 3, 15, axis=1),
+    call("layer", 45, 5, 17, axis=1),
 ]
 LARGE_CALLS = [
     call("layer", 1031, 768),

@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 
-from normkit._cpu import buffers, kernels, schedule
+from normkit._cpu import buffers, cuts, kernels, schedule
 from tests.contract.backends import Cpu
 from tests.contract.cases import add_mask, call, draw, every
 
@@ -52,6 +52,9 @@ class Guarded(Cpu):
         call("batch", 3, 8, 5, given=True),
         call("batch", 6, 2, 6001),
         call("group", 2, 24, 3, groups=4),
+        call("group", 29, 24, 3, groups=4),
+        call("layer", 29, 40, 3, axis=1),
+        call("instance", 45, 3, 21),
         call("group", 2, 4, 5001, groups=2),
         call("group", 2, 300, 21, groups=3, channel_axis=-1),
     ]
@@ -61,9 +64,9 @@ def test_arrays_that_end_at_an_unreadable_page(call, dtype, mask, small_caches, 
     monkeypatch.setattr(kernels, "STACK_SCRATCH", 0)
     monkeypatch.setattr(buffers, "allocator", lambda *form: lambda: guarded(*form))
     if small_caches:
-        sizes = {"L1": 1024, "L2": 4096, "LAST_LEVEL": 1, "_PART": 512, "SEGMENT": 192}
-        for name, size in sizes.items():
-            monkeypatch.setattr(schedule, name, size)
+        monkeypatch.setattr(schedule, "LAST_LEVEL", 1)
+        for name, size in {"L1": 1024, "L2": 4096, "PART": 512, "SEGMENT": 192}.items():
+            monkeypatch.setattr(cuts, name, size)
     case = draw(call, dtype, mean=3)
     if mask:
         add_mask(case, mask)

@@ -7,14 +7,15 @@ additions hide each other's latency. A run's bits are the same in a bunch and al
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from normkit._cpu.formulas import Run, Statistic
 from normkit._cpu.job import Job
-from normkit._cpu.machine import LANES, VECTOR_REGISTERS
+from normkit._cpu.machine import LANES, LINE
 from normkit._cpu.memory import Table
+from normkit._cpu.settings import LONG_STREAM, bunch_size
 from normkit._cpu.sums import Term, sum_runs
 from normkit._cpu.vector import (
     F64,
@@ -29,6 +30,7 @@ from normkit._cpu.vector import (
     short_vectors,
     vectors,
     when,
+    where,
 )
 
 
@@ -48,25 +50,31 @@ class Bunch(NamedTuple):
     def pairs(self) -> list[tuple[Run, Statistic]]:
         return list(zip(self.runs, self.statistics, strict=True))
 
-    def sums(
-        self, fields: int, terms: Callable[[Run, Lanes, Statistic], Sequence[Term]]
-    ) -> list[Value]:
-        def all_terms(at: Lanes) -> list[Term]:
-            return [term for run, statistic in self.pairs for term in terms(run, at, statistic)]
-
-        return sum_runs(self.length, (len(self.runs), fields), self.job.real, all_terms)
+    def _sums(self, fields: int, terms: Callable[[Lanes], list[Term]]) -> list[Value]:
+        return sum_runs(self.length, (len(self.runs), fields), self.job.real, terms)
 
     def sum_deviations(self) -> list[Value]:
         """The sums of d and d², and the number of valid elements."""
-        sums = self.sums(2 + self.job.variant.masks_elements, Run.deviation_terms)
-        return [*sums, self.length.to(F64)][:3]
+
+        def terms(at: Lanes) -> list[Term]:
+            found = [t for run, statistic in self.pairs for t in run.deviation_terms(at, statistic)]
+            for run in self.runs:
+                run.summed(at)
+            return found
+
+        return [*self._sums(2 + self.job.variant.masks_elements, terms), self.length.to(F64)][:3]
+
+    def sum_gradients(self) -> list[Value]:
+        """The sums of dy and dy * h."""
+        pairs = self.pairs
+        return self._sums(2, lambda at: [t for run, s in pairs for t in run.gradient_terms(at, s)])
 
     def to_sum(self) -> Iterator[Lanes]:
         """The places along the runs, with a prefetch where the data is not in cache."""
-        for at in vectors(self.length, self.job.sum_ahead != 0):
-            for run in self.runs:
+        for at in vectors(self.length):
+            for run in self.runs if self.job.variant.streams else []:
                 run.prefetch(at, self.job.sum_ahead)
-            yield at._replace(past_cache=False)
+            yield at
 
     def write(self, formula: Callable[..., Value], *operands: Any) -> None:
         """Write `formula(run, at, *values)`.
@@ -74,19 +82,22 @@ class Bunch(NamedTuple):
         An operand is a list of one value for each run, or varies along the runs: a pointer, or a
         table of statistics.
         """
-        for at in self._to_write():
+        variant = self.job.variant
+        for at in self._past_cache() if variant.streams else vectors(self.length):
             columns = [self._values(operand, at) for operand in operands]
             # All loads come first: one after a store with the same low address bits would wait.
             results = [formula(run, at, *v) for run, *v in zip(self.runs, *columns, strict=True)]
             for run, result in zip(self.runs, results, strict=True):
-                run.prefetch(at, self.job.write_ahead)
+                if variant.prefetches:
+                    run.prefetch(at, self.job.write_ahead)
                 run.write(at, result)
 
-    def _to_write(self) -> Iterator[Lanes]:
+    def _past_cache(self) -> Iterator[Lanes]:
         """Stores that pass the cache must be aligned, so the runs' first lanes go before them."""
         head, *others = (run.misalignment for run in self.runs)
-        worthwhile = (head == 0) | ((head > 0) & (self.length >= 8 * LANES))
-        conditions = [self.job.past_cache != 0, worthwhile, *(other == head for other in others)]
+        size = self.length * self.job.variant.dtype.itemsize
+        worthwhile = ((head == 0) & (size % LINE == 0)) | ((head >= 0) & (size >= LONG_STREAM))
+        conditions = [worthwhile, self.runs[0].streamed, *(other == head for other in others)]
         done = Cell(0)
         for past_cache in either(reduce(operator.and_, conditions)):
             if past_cache:
@@ -109,30 +120,57 @@ class Bunch(NamedTuple):
         return [value] * len(self.runs)
 
 
+Locate: TypeAlias = Callable[[Value], tuple[Run, Statistic | None]]
+
+
+def bunch_numbers(
+    job: Job, numbers: tuple[Any, Value], bunched: Value | None, locate: Locate, most: int = 4
+) -> Iterator[tuple[Value, int]]:
+    """The first number and the size of each bunch in a range of runs. Hidden runs come alone."""
+    start, stop = constant(numbers[0]), numbers[1]
+    size = min(bunch_size(job.variant.compute), most)
+    if bunched is None or size == 1:
+        yield from ((number, 1) for number in loop(start, stop))
+    elif job.variant.mask != "runs":
+        rest = where((bunched != 0) & (stop > start), stop - (stop - start) % size, start)
+        yield from ((number, size) for number in loop(start, rest, size))
+        yield from ((number, 1) for number in loop(rest, stop))
+    else:
+        number = Cell(start)
+        for _ in repeat(lambda: number.value < stop):
+            first = number.value
+            together = Cell((first + size <= stop) & (bunched != 0))
+            with when(together.value):
+                skipped = (locate(first + index)[0].skipped for index in range(size))
+                together.value = ~reduce(operator.or_, skipped)
+            for several in either(together.value):
+                number.value = first + (size if several else 1)
+                yield first, size if several else 1
+
+
+def visible(
+    job: Job, first: Value, size: int, length: Value, locate: Locate, hidden: Callable[..., None]
+) -> Iterator[Bunch]:
+    """One bunch, unless it is a run that a mask hides. That goes to `hidden`."""
+    found = [locate(first + index) for index in range(size)]
+    bunch = Bunch(job, first, length, [run for run, _ in found], [s for _, s in found])
+    may_hide = size == 1 and bunch.runs[0].may_be_hidden
+    for is_hidden in either(bunch.runs[0].skipped) if may_hide else [False]:
+        if is_hidden:
+            hidden(bunch)
+        else:
+            yield bunch
+
+
 def bunches(
     job: Job,
     numbers: tuple[Any, Value],
     length: Value,
     bunched: Value | None,
-    locate: Callable[[Value], tuple[Run, Statistic | None]],
+    locate: Locate,
     hidden: Callable[[Bunch], None],
+    most: int = 4,
 ) -> Iterator[Bunch]:
     """A range of runs, in bunches if `bunched`, or alone. Those a mask hides go to `hidden`."""
-    size = VECTOR_REGISTERS // 2 // job.variant.compute.itemsize  # about 8 registers for each
-    number, stop = Cell(numbers[0]), numbers[1]
-    for _ in repeat(lambda: number.value < stop):
-        first = number.value
-        together = Cell((first + size <= stop) & (bunched != 0))
-        if bunched is not None and not job.variant.masks_elements:
-            with when(together.value & job.mask.present):
-                skipped = (locate(first + index)[0].skipped for index in range(size))
-                together.value = ~reduce(operator.or_, skipped)
-        for several in [False] if bunched is None else either(together.value):
-            found = [locate(first + index) for index in range(size if several else 1)]
-            bunch = Bunch(job, first, length, [run for run, _ in found], [s for _, s in found])
-            number.value = first + len(found)
-            for is_hidden in [False] if several else either(bunch.runs[0].skipped):
-                if is_hidden:
-                    hidden(bunch)
-                else:
-                    yield bunch
+    for first, size in bunch_numbers(job, numbers, bunched, locate, most):
+        yield from visible(job, first, size, length, locate, hidden)

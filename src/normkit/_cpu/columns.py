@@ -9,22 +9,28 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
+from llvmlite import ir
+
 from normkit._cpu import parameters
 from normkit._cpu.bunch import Bunch, bunches
-from normkit._cpu.formulas import BIAS, WEIGHT, Run, Statistic
+from normkit._cpu.channels import ChannelUnit
+from normkit._cpu.formulas import BIAS, ROW_BIT, WEIGHT, FoldedRun, Run, Statistic
 from normkit._cpu.job import Job
-from normkit._cpu.schedule import CHAIN, SAMPLES
+from normkit._cpu.machine import LANES
+from normkit._cpu.memory import Table
+from normkit._cpu.settings import CHAIN, SAMPLES
 from normkit._cpu.settle import SAMPLE
 from normkit._cpu.sums import Term, plus, sum_runs
-from normkit._cpu.unit import ChannelUnit
 from normkit._cpu.vector import (
     F64,
     Cell,
     Lanes,
     Value,
     constant,
+    either,
     loop,
     minimum,
+    short_vectors,
     vectors,
     when,
     where,
@@ -32,116 +38,120 @@ from normkit._cpu.vector import (
 
 
 class Columns(ChannelUnit):
-    """Consecutive groups of one example. A part is a range of rows."""
+    """Consecutive groups, or all groups of consecutive examples. A part is a range of rows."""
 
     def __init__(self, job: Job, number: Value, worker: Value) -> None:
         super().__init__(job, number, worker, channel_span=job.inner)
+        self.columns = self.groups * self.lane_span
+
+    def prepare(self) -> None:
+        if self.job.variant.mask == "folded":
+            row_bits = self.lanes.row(ROW_BIT)
+            for row in loop(0, self.job.fold):
+                bit = (constant(1) << row).to(ir.IntType(8 * row_bits.dtype.itemsize))
+                for start in loop(row * self.columns, (row + 1) * self.columns, LANES):
+                    row_bits[Lanes(start)] = bit.view(row_bits.kind)
+
+    def measure(self, part: Value, attempt: Value) -> None:
+        job = self.job
+        sampling = (attempt == SAMPLE) & (job.sample_step > 0)
+        for example in loop(0, self.examples):
+            sums = _ColumnSums(self, 2 + job.variant.masks_elements, part, example)
+            for bunch in sums.over(self._bunches(part, example, job.sum_bunched, None, sampling)):
+                for at in bunch.to_sum():
+                    statistic = Statistic.read(self._lanes_of(example), at)
+                    sums.add(at, [run.deviation_terms(at, statistic) for run in bunch.runs])
+            if not job.variant.masks_elements:
+                counts, rows = (
+                    self.partial(2, part).shifted(example * self.columns),
+                    sums.rows.value,
+                )
+                # The last row of the last part may be short.
+                left_over = where((part == job.parts - 1) & ~sampling, job.outer % job.fold, 0)
+                for at in vectors(job.fold * self.columns):
+                    counts.set(at, (rows - where(left_over > 0, 1, 0)).to(F64))
+                for at in vectors(left_over * self.columns):
+                    counts.set(at, rows.to(F64))
+
+    def normalize(self, part: Value) -> None:
+        for example in loop(0, self.examples):
+            for bunch in self._bunches(part, example, self.job.write_bunched, Bunch.clear):
+                self._write(bunch, example, Run.output, WEIGHT, BIAS)
+
+    def sum_gradients(self, part: Value) -> None:
+        job = self.job
+        hidden = Bunch.clear if job.variant.given else None
+        for example in loop(0, self.examples):
+            sums = _ColumnSums(self, 2, part, example)
+            for bunch in sums.over(self._bunches(part, example, job.sum_bunched, hidden)):
+                for at in bunch.to_sum():
+                    statistic = Statistic.read(self._lanes_of(example), at)
+                    sums.add(at, [run.gradient_terms(at, statistic) for run in bunch.runs])
+                if job.variant.given:
+                    with when(job.dx.present):
+                        self._write(bunch, example, Run.input_gradient, WEIGHT)
+
+    def differentiate(self, part: Value) -> None:
+        for example in loop(0, self.examples):
+            # With three arrays, more than two rows at once evict each other.
+            for bunch in self._bunches(part, example, self.job.write_bunched, Bunch.clear, most=2):
+                self._write(bunch, example, Run.input_gradient, WEIGHT)
+
+    def _lanes_of(self, example: Value) -> Table:
+        return Table(self.lanes.first + example * self.columns, self.lanes.pitch)
+
+    def _write(
+        self, bunch: Bunch, example: Value, formula: Callable[..., Value], *rows: int
+    ) -> None:
+        bunch.write(formula, self._lanes_of(example), *(self._parameter(bunch, r) for r in rows))
+
+    def _parameter(self, bunch: Bunch, row: int) -> Any:
+        return self.lanes.row(row)
 
     def _bunches(
-        self, part: Value, bunched: Value, hidden: Callable[..., None], sampling: Value
+        self,
+        part: Value,
+        example: Value,
+        bunched: Value,
+        hidden: Callable[[Bunch], None] | None,
+        sampling: Value | None = None,
+        most: int = 4,
     ) -> Iterator[Bunch]:
         job = self.job
         whole_rows, row_length = job.outer // job.fold, job.groups * self.lane_span
-        first, step = part * job.part_rows, where(sampling, job.sample_step, 1) * job.fold
-        stop = where(sampling, SAMPLES, first + job.part_rows)
+        first, step = part * job.part_rows, job.fold
+        stop = first + job.part_rows
+        if sampling is not None:
+            step, stop = where(sampling, job.sample_step, 1) * step, where(sampling, SAMPLES, stop)
         column = self.group * self.lane_span
         origin = Run(
             job,
-            self.example * job.outer * row_length + column,
-            self.example * job.mask_batch + column * int(job.variant.masks_elements),
+            (self.example + example) * job.outer * row_length + column,
+            (self.example + example) * job.mask_batch
+            + column * int(job.variant.mask == "elements"),
         )
 
-        def locate(row: Value) -> tuple[Run, None]:
-            return origin.shifted(row * step * row_length, row * step * job.mask_outer), None
+        def locate(row: Value, folded: Value) -> tuple[Run, None]:
+            run = origin.shifted(row * step * row_length, row * step * job.mask_outer)
+            if job.variant.mask == "folded":
+                run = FoldedRun(run, folded, self.lanes.row(ROW_BIT))
+            return run, None
 
         # Folding can leave a last row that is shorter.
         left_over = job.outer % job.fold
         for short in loop(0, where((stop > whole_rows) & (left_over > 0), 2, 1)):
             start = where(short == 0, first, whole_rows)
-            length = where(short == 0, job.fold, left_over) * self.width
+            folded = where(short == 0, job.fold, left_over)
             rows = start, minimum(stop, whole_rows + short)
-            yield from bunches(job, rows, length, bunched, locate, hidden)
-
-    def _sum_columns(
-        self,
-        part: Value,
-        fields: int,
-        sum_bunch: Callable[[Bunch, Callable[[Lanes, Sequence[Sequence[Term]]], None]], None],
-        hidden: Callable[..., None] = lambda *_: None,
-        sampling: Value | None = None,
-    ) -> Value:
-        """Returns the number of rows. `sum_bunch` hands each run's terms to its second argument."""
-        job, width = self.job, self.job.fold * self.width
-        chains = [self.chains.row(field) + part * 3 * job.lanes_pitch for field in range(fields)]
-        additions, rows = Cell(0), Cell(0)
-
-        def add(at: Lanes, terms: Sequence[Sequence[Term]]) -> None:
-            for chain, column in zip(chains, zip(*terms, strict=True), strict=True):
-                total = column[0][0] * column[0][1] if isinstance(column[0], tuple) else column[0]
-                for term in column[1:]:
-                    total = plus(total, term)
-                chain[at.whole] += total
-
-        def flush() -> None:
-            for at in vectors(width):
-                for field, chain in enumerate(chains):
-                    self.partial(field, part).add(at, chain[at])
-                    chain[at.whole] = 0
-            additions.value = 0
-
-        self.clear_partial(3, part)
-        for at in vectors(width):
-            for chain in chains:
-                chain[at.whole] = 0
-        sampling = constant(0) != 0 if sampling is None else sampling
-        for bunch in self._bunches(part, job.sum_bunched, hidden, sampling):
-            sum_bunch(bunch, add)
-            additions.value += 1
-            rows.value += len(bunch.runs)
-            with when(additions.value == CHAIN - 4):  # a bunch has added up to 4 terms already
-                flush()
-        flush()
-        return rows.value
-
-    def measure(self, part: Value, attempt: Value) -> None:
-        job = self.job
-
-        def sum_bunch(bunch: Bunch, add: Callable[..., None]) -> None:
-            for at in bunch.to_sum():
-                statistic = Statistic.read(self.lanes, at)
-                add(at, [run.deviation_terms(at, statistic) for run in bunch.runs])
-
-        fields = 2 + job.variant.masks_elements
-        rows = self._sum_columns(part, fields, sum_bunch, sampling=attempt == SAMPLE)
-        if not job.variant.masks_elements:
-            # The last row of the last part may be short.
-            last = (part == job.parts - 1) & (attempt != SAMPLE) & (job.outer % job.fold > 0)
-            for at in vectors(job.fold * self.width):
-                self.partial(2, part).set(at, (rows - where(last, 1, 0)).to(F64))
-            for at in vectors(where(last, job.outer % job.fold * self.width, 0)):
-                self.partial(2, part).set(at, rows.to(F64))
-
-    def sum_gradients(self, part: Value) -> None:
-        def sum_bunch(bunch: Bunch, add: Callable[..., None]) -> None:
-            for at in bunch.to_sum():
-                statistic = Statistic.read(self.lanes, at)
-                add(at, [run.gradient_terms(at, statistic) for run in bunch.runs])
-
-        self._sum_columns(part, 2, sum_bunch)
-
-    def _write(self, part: Value, formula: Callable[..., Value], *rows: int) -> None:
-        never = constant(0) != 0
-        for bunch in self._bunches(part, self.job.write_bunched, Bunch.clear, never):
-            bunch.write(formula, self.lanes, *(self._parameter(bunch, row) for row in rows))
-
-    def _parameter(self, bunch: Bunch, row: int) -> Any:
-        return self.lanes.row(row)
-
-    def normalize(self, part: Value) -> None:
-        self._write(part, Run.output, WEIGHT, BIAS)
-
-    def differentiate(self, part: Value) -> None:
-        self._write(part, Run.input_gradient, WEIGHT)
+            yield from bunches(
+                job,
+                rows,
+                folded * self.columns,
+                bunched,
+                partial(locate, folded=folded),
+                hidden or (lambda _: None),
+                most,
+            )
 
 
 class Across(Columns):
@@ -156,27 +166,70 @@ class Across(Columns):
 
     def sum_gradients(self, part: Value) -> None:
         """Sum g and g * h down the columns, and dy and dy * h along each row."""
-        slots, fresh = [self.slot(field) for field in range(2)], self.opens_slot
+        job, slots, opens_slot = self.job, [self.slot(field) for field in range(2)], self.opens_slot
 
-        def terms(bunch: Bunch, weights: list[Value], add: Any, at: Lanes) -> list[Term]:
-            statistic = Statistic.read(self.lanes, at)
+        def terms(bunch: Bunch, weights: list[Value], at: Lanes) -> list[Term]:
+            statistic = Statistic.read(self._lanes_of(example), at)
             factors = [run.gradient_factors(at, statistic) for run in bunch.runs]
             weighted = zip(bunch.runs, factors, weights, strict=True)
-            add(at, [[g := run.masked(at, dy * w), (g, h)] for run, (dy, h), w in weighted])
+            sums.add(at, [[g := run.masked(at, dy * w), (g, h)] for run, (dy, h), w in weighted])
             return [term for dy, h in factors for term in (dy, (dy, h))]
 
-        def add_to_slots(bunch: Bunch, sums: Sequence[Value]) -> None:
-            with when(parameters.wanted(self.job)):
-                for slot, value in zip(slots, sums, strict=True):
-                    slot.add(bunch.places, value, fresh)
+        def add_to_slots(bunch: Bunch, values: Sequence[Value] = (constant(0, F64),) * 2) -> None:
+            with when(parameters.wanted(job)):
+                for slot, value in zip(slots, values, strict=True):
+                    slot.add(bunch.places, value, opens_slot & (example == 0))
 
-        def sum_bunch(bunch: Bunch, add: Callable[..., None]) -> None:
-            row_terms = partial(terms, bunch, self._parameter(bunch, WEIGHT), add)
-            add_to_slots(
-                bunch, sum_runs(bunch.length, (len(bunch.runs), 2), self.job.real, row_terms)
-            )
-
-        self._sum_columns(part, 2, sum_bunch, lambda row: add_to_slots(row, [constant(0, F64)] * 2))
+        for example in loop(0, self.examples):
+            sums = _ColumnSums(self, 2, part, example)
+            for bunch in sums.over(self._bunches(part, example, job.sum_bunched, add_to_slots)):
+                each = partial(terms, bunch, self._parameter(bunch, WEIGHT))
+                add_to_slots(bunch, sum_runs(bunch.length, (len(bunch.runs), 2), job.real, each))
 
     def weigh_sums(self) -> None:
         """They are sums of g already."""
+
+
+class _ColumnSums:
+    """The sums down one part of one example. They gather in chains, and then go to the totals."""
+
+    def __init__(self, unit: Columns, fields: int, part: Value, example: Value) -> None:
+        job = unit.job
+        self._width, offset = job.fold * unit.columns, part * 3 * job.chains_pitch
+        self._chains = [unit.chains.row(field) + offset for field in range(fields)]
+        self._totals = [
+            unit.partial(f, part).shifted(example * unit.columns) for f in range(fields)
+        ]
+        self._additions, self._fresh, self.rows = Cell(0), Cell(constant(0) == 0), Cell(0)
+
+    def over(self, bunches: Iterator[Bunch]) -> Iterator[Bunch]:
+        """The caller adds each bunch's terms."""
+        for at in vectors(self._width):
+            for chain in self._chains:
+                chain[at.whole] = 0
+        for bunch in bunches:
+            yield bunch
+            self._additions.value += 1
+            self.rows.value += len(bunch.runs)
+            with when(
+                self._additions.value == CHAIN - 4
+            ):  # a bunch has added up to 4 terms already
+                self._flush()
+        self._flush()
+
+    def add(self, at: Lanes, terms: Sequence[Sequence[Term]]) -> None:
+        """`terms` has a list for each run."""
+        for chain, column in zip(self._chains, zip(*terms, strict=True), strict=True):
+            total = column[0][0] * column[0][1] if isinstance(column[0], tuple) else column[0]
+            for term in column[1:]:
+                total = plus(total, term)
+            chain[at.whole] += total
+
+    def _flush(self) -> None:
+        # Reading fresh totals would wait for the last example's store beside them.
+        for fresh in either(self._fresh.value):
+            for at in short_vectors(self._width) if fresh else vectors(self._width):
+                for total, chain in zip(self._totals, self._chains, strict=True):
+                    (total.set if fresh else total.add)(at, chain[at.whole])
+                    chain[at.whole] = 0
+        self._additions.value, self._fresh.value = 0, False

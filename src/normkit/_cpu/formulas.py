@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from llvmlite import ir
+
 from normkit import _dropout
 from normkit._cpu.job import Job
 from normkit._cpu.machine import LANES, LINE
-from normkit._cpu.memory import Table
+from normkit._cpu.memory import Pointer, Table
+from normkit._cpu.settings import STRIPES, TABLE_ROWS
 from normkit._cpu.sums import Term
 from normkit._cpu.vector import (
     I32,
@@ -15,7 +18,9 @@ from normkit._cpu.vector import (
     Lanes,
     Value,
     constant,
+    first_lanes,
     fma,
+    lane_bits,
     lane_numbers,
     splat,
     vectors,
@@ -51,7 +56,8 @@ class Statistic(NamedTuple):
         return fma(self.deviation(x), self.rstd, self.offset)
 
 
-SCALE, PIVOT, RSTD, OFFSET, COUNT, MEAN_G, MEAN_GH, WEIGHT, BIAS = range(9)
+SCALE, PIVOT, RSTD, OFFSET, COUNT, MEAN_G, MEAN_GH, WEIGHT, BIAS, ROW_BIT = range(TABLE_ROWS)
+_STRIPE_BITS = 14
 
 
 def _alignment(itemsize: int) -> int:
@@ -61,10 +67,18 @@ def _alignment(itemsize: int) -> int:
 class Run:
     """Consecutive elements of x, and the same elements of every array that has x's shape."""
 
-    def __init__(self, job: Job, start: Value, mask_start: Value) -> None:
-        self.job, self.start, self.mask_start = job, start, mask_start
-        self.x = (job.total if job.variant.add and job.variant.forward else job.x) + start
-        self.mask = job.mask + mask_start
+    def __init__(self, job: Job, start: Value, mask_start: Value | None) -> None:
+        """Without a `mask_start`, the mask is left to the caller."""
+        kind = "none" if mask_start is None else job.variant.mask
+        self.masks_elements, self.may_be_hidden = kind in ("elements", "folded"), kind == "runs"
+        self.job, self.start, self.mask_start = (
+            job,
+            start,
+            constant(0) if mask_start is None else mask_start,
+        )
+        self.x, self.mask = job.x + start, job.mask + self.mask_start
+        if not job.variant.forward:
+            self.dy = job.dy + start
         self.result = (job.y if job.variant.forward else job.dx) + start
 
     def shifted(self, offset: Value, mask_offset: Value) -> Run:
@@ -73,39 +87,44 @@ class Run:
     @property
     def skipped(self) -> Value:
         """Whether a mask that is constant along the run hides it."""
-        hidden = Cell(constant(0) != 0)
-        if not self.job.variant.masks_elements:
-            with when(self.job.mask.present):
-                hidden.value = self.mask[0] == 0
-        return hidden.value
+        return self.mask[0] == 0
 
     def valid(self, at: Lanes) -> Value | None:
-        return self.mask[at] != 0 if self.job.variant.masks_elements else at.active
+        return self.mask[at] != 0 if self.masks_elements else at.active
+
+    def to_sum(self, at: Lanes) -> Value:
+        """What is normalized, as the pass that sums reads it."""
+        return self.x[at]
+
+    def summed(self, at: Lanes) -> None:
+        """Called once `to_sum` has been read for all runs of a bunch."""
+
+    def to_normalize(self, at: Lanes) -> Value:
+        return self.x[at]
 
     def deviation_terms(self, at: Lanes, statistic: Statistic) -> list[Term]:
         """d and d², and 1 for each valid element if a mask makes their number unknown."""
         valid = self.valid(at)
-        d = where(valid, statistic.deviation(self.x[at]), 0)
-        counted = [where(valid, constant(1, d.kind), 0)] if self.job.variant.masks_elements else []
+        d = where(valid, statistic.deviation(self.to_sum(at)), 0)
+        counted = [where(valid, constant(1, d.kind), 0)] if self.masks_elements else []
         return [d, (d, d), *counted]
 
     def output(self, at: Lanes, statistic: Statistic, weight: Value, bias: Value) -> Value:
-        return fma(statistic.normalized(self.x[at]), weight, bias)
+        return fma(statistic.normalized(self.to_normalize(at)), weight, bias)
 
     def gradient_factors(self, at: Lanes, statistic: Statistic) -> tuple[Value, Value]:
         """dy and h, both 0 where masked."""
-        valid, dy = self.valid(at), self.job.dy + self.start
-        return where(valid, dy[at], 0), where(valid, statistic.normalized(self.x[at]), 0)
+        valid = self.valid(at)
+        return where(valid, self.dy[at], 0), where(valid, statistic.normalized(self.x[at]), 0)
 
     def gradient_terms(self, at: Lanes, statistic: Statistic) -> list[Term]:
         dy, h = self.gradient_factors(at, statistic)
         return [dy, (dy, h)]
 
     def input_gradient(self, at: Lanes, statistic: Statistic, weight: Value) -> Value:
-        centred = (self.job.dy + self.start)[at] * weight - statistic.mean_g
-        x = (self.job.x_for_slope + self.start)[at]
-        slope = fma(statistic.normalized(x), -statistic.mean_gh, centred)
-        if self.job.variant.takes_statistics:
+        centred = self.dy[at] * weight - statistic.mean_g
+        slope = fma(statistic.normalized(self.x[at]), -statistic.mean_gh, centred)
+        if self.job.variant.given:
             # Constant statistics make the gradient independent of x, even of a NaN in it.
             slope = where(statistic.mean_gh == 0, centred, slope)
         return slope * statistic.rstd * statistic.scale
@@ -120,6 +139,11 @@ class Run:
         size = self.result.dtype.itemsize
         return -self.result.address % _alignment(size) // size
 
+    @property
+    def streamed(self) -> Value:
+        """Whether it is in the share of the result that the cache has no room for."""
+        return (self.result.address >> _STRIPE_BITS) % STRIPES >= self.job.cached_stripes
+
     def clear(self, length: Value) -> None:
         """Write the zeros of a hidden run."""
         job = self.job
@@ -128,16 +152,13 @@ class Run:
             with when(target.present):
                 zeros = target + self.start
                 aligned = zeros.address % _alignment(zeros.dtype.itemsize) == 0
-                for at in vectors(length, aligned & (job.past_cache != 0)):
+                for at in vectors(length, aligned & self.streamed if job.variant.streams else None):
                     zeros[at] = 0
 
     def masked(self, at: Lanes, value: Value) -> Value:
-        return where(self.valid(at), value, 0) if self.job.variant.masks_elements else value
+        return where(self.valid(at), value, 0) if self.masks_elements else value
 
     def prefetch(self, at: Lanes, ahead: Value) -> None:
-        """Only in loops for data beyond the caches: for the rest it costs more than it saves."""
-        if not at.past_cache:
-            return
         job = self.job
         sources = [job.x]
         if not job.variant.forward:
@@ -145,11 +166,29 @@ class Run:
         elif job.variant.add:
             sources.append(job.residual)
         for source in sources:
-            (source + ahead + self.start).prefetch(at)
+            (source + ahead + self.start).prefetch(at, level=2 if job.variant.streams else 1)
+
+
+class FoldedRun(Run):
+    """A few rows end to end, under a mask that is constant along each."""
+
+    def __init__(self, run: Run, rows: Value, row_bits: Pointer) -> None:
+        """`row_bits` has 2**n in the lanes of row n."""
+        super().__init__(run.job, run.start, run.mask_start)
+        self._visible = lane_bits(self.mask[first_lanes(constant(0), rows)] != 0)
+        self._row_bits = row_bits
+
+    def valid(self, at: Lanes) -> Value:
+        bits = self._row_bits[at].view(ir.IntType(8 * self._row_bits.dtype.itemsize))
+        return (bits & self._visible.to(bits.kind)) != 0
 
 
 class AddedRun(Run):
-    """Part of a row of total = residual + dropout(x)."""
+    """Part of a row of total = residual + dropout(x).
+
+    Forward stores the total while summing, and reads it back. But a total that passes the cache
+    cannot be read back cheaply, so it is computed again and stored with y.
+    """
 
     def __init__(
         self, job: Job, start: Value, mask_start: Value, row: Value, column: Value
@@ -158,14 +197,23 @@ class AddedRun(Run):
         self.column = column
         self.key = _dropout.scramble(job.seed_key + row)
 
-    def write_total(self, at: Lanes) -> None:
-        job = self.job
-        x, residual = job.x + self.start, job.residual + self.start
-        self.x[at] = self.masked(at, residual[at] + self._dropped(at, x[at]))
+    def to_sum(self, at: Lanes) -> Value:
+        residual = (self.job.residual + self.start)[at]
+        self._total = self.masked(at, residual + self._dropped(at, self.x[at]))
+        return self.x.rounded(self._total)
+
+    def summed(self, at: Lanes) -> None:
+        if not self.job.variant.streams:
+            (self.job.total + self.start)[at] = self._total
+
+    def to_normalize(self, at: Lanes) -> Value:
+        return self.to_sum(at) if self.job.variant.streams else (self.job.total + self.start)[at]
 
     def write(self, at: Lanes, value: Value) -> None:
         job = self.job
-        if not job.variant.forward:
+        if job.variant.forward and job.variant.streams:
+            (job.total + self.start)[at] = self._total
+        elif not job.variant.forward:
             gradient = Cell(value)
             with when(job.dtotal.present):
                 gradient.value += (job.dtotal + self.start)[at]
@@ -176,12 +224,11 @@ class AddedRun(Run):
 
     @property
     def misalignment(self) -> Value:
-        """-1 if dx and dresidual are aligned differently, so that no head can align both."""
+        """-1 if the two results are aligned differently, so that no head can align both."""
         job = self.job
-        if job.variant.forward:
-            return super().misalignment
-        apart = (job.dresidual.address - job.dx.address) % _alignment(job.dx.dtype.itemsize)
-        return where((apart == 0) | ~job.dresidual.present, super().misalignment, -1)
+        first, second = (job.y, job.total) if job.variant.forward else (job.dx, job.dresidual)
+        apart = (second.address - first.address) % _alignment(first.dtype.itemsize)
+        return where((apart == 0) | ~second.present, super().misalignment, -1)
 
     def _dropped(self, at: Lanes, value: Value) -> Value:
         job, result = self.job, Cell(value)

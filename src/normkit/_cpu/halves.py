@@ -26,18 +26,20 @@ def narrow(value: Value, dtype: np.dtype) -> Value:
         value = _round_to_odd(value)
     word = value.view(I32)
     if dtype != FLOAT16:
-        return where(value != value, 0x7FC0, _drop_bits(word, 16)).to(I16)
+        return (where(value != value, word, _rounded(word, 16)) >> 16).to(I16)
     if CONVERTS_FLOAT16:
         return value.to(F16).view(I16)
     size = abs(value)
-    normal = _drop_bits(size.view(I32) - _BIAS_GAP, 13)
+    normal = _rounded(size.view(I32) - _BIAS_GAP, 13) >> 13
     subnormal = (size + 0.5).view(I32) & 0x7FF  # at 0.5, float32's last place is 2**-24
     finite = where(size < 2.0**-14, subnormal, where(size < 2.0**16, normal, 0x7C00))
     return (where(value != value, 0x7E00, finite) | ((word >> 16) & 0x8000)).to(I16)
 
 
-def _drop_bits(word: Value, count: int) -> Value:
-    return (word + ((word >> count) & 1) + ((1 << count - 1) - 1)) >> count
+def _rounded(word: Value, count: int) -> Value:
+    """Such that dropping the last `count` bits rounds to nearest even."""
+    half = word + ((1 << count - 1) - 1)
+    return where((word & 1 << count) != 0, half + 1, half)
 
 
 def _round_to_odd(value: Value) -> Value:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable
 from dataclasses import fields
 from operator import attrgetter
@@ -10,7 +9,7 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba.core import cgutils, types
+from numba.core import types
 from numba.core.typing.templates import AttributeTemplate
 from numba.extending import (
     infer_getattr,
@@ -23,8 +22,9 @@ from numba.extending import (
 from normkit import _dropout
 from normkit._backend import FLOAT64
 from normkit._cpu.memory import BYTE, Pointer, stored_kind
-from normkit._cpu.schedule import Settings, Variant
-from normkit._cpu.vector import F64, I64, Value, builder, emitting, when, where
+from normkit._cpu.objects import word
+from normkit._cpu.settings import Settings, Variant
+from normkit._cpu.vector import F64, I64, Value, builder, emitting, when
 
 SETTINGS = {field.name: field.type == "float" for field in fields(Settings)}
 # `team` is the address of the function that runs tasks on `threads` threads, out of a pool of
@@ -65,7 +65,7 @@ class Job:
 
     def __init__(self, kind: JobType, words: ir.Value) -> None:
         self.variant, self.real = kind.variant, stored_kind(kind.variant.compute)
-        self._names, self._words = kind.names, words
+        self._kind, self._names, self._words = kind, kind.names, words
         # Words are read up front, since later stores could change them for all that LLVM knows.
         self._prologue, body = builder().block, builder().append_basic_block("step")
         builder().branch(body)
@@ -76,6 +76,14 @@ class Job:
             value = self._read(name)
         setattr(self, name, value)
         return value
+
+    @property
+    def address(self) -> Value:
+        return Value(builder().ptrtoint(self._words, I64))
+
+    def at(self, address: Value) -> Job:
+        """This job, as another function sees it."""
+        return Job(self._kind, word(address, 0))
 
     def raise_flag(self, name: str, condition: Value) -> None:
         """Set a word for the caller. Threads may race, as they all store the same."""
@@ -91,11 +99,8 @@ class Job:
     def _read(self, name: str) -> Value | Pointer:
         if name == "seed_key":
             return _dropout.scramble(self._read("seed"))
-        if name == "x_for_slope":
-            # With constant statistics dx ignores x, and reading dy twice is cheaper than reading x.
-            ignored = (self._word("given_code") >= 0) & (self._word("means") == 0)
-            address = where(ignored, self._word("dy"), self._word("x"))
-            return Pointer.at(address, self.variant.dtype, self.real)
+        if name == "share":  # of one element in a statistic without a mask
+            return 1 / (self._word("outer") * self._word("depth") * self._word("inner")).to(F64)
         raw = self._word(name)
         if name in _LIKE_X:
             return Pointer.at(raw, self.variant.dtype, self.real)
@@ -118,20 +123,14 @@ def _read_word(context: Any, emit: ir.IRBuilder, kind: JobType, words: Any, name
     return emit.load(emit.gep(words, [I64(kind.names.index(name))]))
 
 
-def step(function: Callable[..., Value | None]) -> Any:
-    """Turn vector code `function(job, *integers)` into an intrinsic. It may return a flag."""
+def kernel_body(function: Callable[[Job], None]) -> Any:
+    """Turn vector code into an intrinsic."""
 
-    def typer(typing_context: Any, *kinds: Any) -> Any:
-        def generate(context: Any, emit: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
+    def typer(typing_context: Any, kind: JobType) -> Any:
+        def generate(context: Any, emit: ir.IRBuilder, signature: Any, arguments: Any) -> None:
             with emitting(emit):
-                flag = function(Job(kinds[0], arguments[0]), *map(Value, arguments[1:]))
-            return cgutils.false_bit if flag is None else flag.ir
+                function(Job(kind, arguments[0]))
 
-        return types.boolean(kinds[0], *[types.int64] * (len(kinds) - 1)), generate
+        return types.void(kind), generate
 
-    # Numba reads an intrinsic's parameters from its signature.
-    own = inspect.signature(function).parameters.values()
-    first = inspect.Parameter("typing_context", inspect.Parameter.POSITIONAL_OR_KEYWORD)
-    typer.__signature__ = inspect.Signature([first, *own])  # type: ignore[attr-defined]
-    typer.__name__ = function.__name__
     return intrinsic(typer)

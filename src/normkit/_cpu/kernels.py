@@ -13,12 +13,14 @@ import numpy as np
 from normkit._arrays import Arrays
 from normkit._backend import Array, Problem
 from normkit._cpu import buffers, passes
+from normkit._cpu.cuts import SEGMENT, ceiling
 from normkit._cpu.job import CALL, STACK_SCRATCH, JobType, pack
 from normkit._cpu.launch import Team, launcher
 from normkit._cpu.memory import BYTE
 from normkit._cpu.objects import forever
 from normkit._cpu.rescue import rescue
-from normkit._cpu.schedule import SEGMENT, Settings, Variant, ceiling, schedule
+from normkit._cpu.schedule import schedule
+from normkit._cpu.settings import Settings, Variant
 from normkit._cpu.threads import THREADS
 from normkit._native.library import compiled_once, function_address
 

@@ -50,6 +50,14 @@ class Pointer:
     def at(cls, address: Value, dtype: np.dtype, kind: ir.Type | None = None) -> Pointer:
         return cls(builder().inttoptr(address.ir, stored_kind(dtype).as_pointer()), dtype, kind)
 
+    @classmethod
+    def local(cls, length: int, dtype: np.dtype) -> Pointer:
+        """Room on the stack. If it is only used at constant places, it ends up in registers."""
+        kind = stored_kind(dtype)
+        with builder().goto_entry_block():
+            room = builder().alloca(ir.ArrayType(kind, length))
+        return cls(builder().bitcast(room, kind.as_pointer()), dtype)
+
     @property
     def address(self) -> Value:
         return Value(builder().ptrtoint(self._base, I64))
@@ -72,7 +80,7 @@ class Pointer:
                 raw = Value(call(f"llvm.arithmetic.fence.{type_name(kind)}", kind, raw.ir))
         else:
             raw = Value(builder().load(place, align=size))
-        return (halves.widen(raw, self.dtype) if self._stored == I16 else raw).to(self.kind)
+        return self._number(raw)
 
     def __setitem__(self, at: Any, value: Any) -> None:
         place, raw, size = self._place(at), self._raw(at, value), self.dtype.itemsize
@@ -85,17 +93,23 @@ class Pointer:
         else:
             builder().store(raw, place, align=size)
 
-    def prefetch(self, at: Lanes) -> None:
-        """Into the second-level cache."""
+    def rounded(self, value: Value) -> Value:
+        """What a read would give after writing the value."""
+        return self._number(Value(self._raw(None, value)))
+
+    def prefetch(self, at: Lanes, level: int) -> None:
         for lane in range(0, LANES, LINE // self.dtype.itemsize):
             place = builder().bitcast((self + (at.start + lane))._base, I8.as_pointer())
-            call("llvm.prefetch.p0", _VOID, place, I32(0), I32(2), I32(1))
+            call("llvm.prefetch.p0", _VOID, place, I32(0), I32(4 - level), I32(1))
 
     def _place(self, at: Any) -> ir.Value:
         if not isinstance(at, Lanes):
             return (self + at)._base
         kind = ir.VectorType(self._stored, at.width)
         return builder().bitcast((self + at.start)._base, kind.as_pointer())
+
+    def _number(self, raw: Value) -> Value:
+        return (halves.widen(raw, self.dtype) if self._stored == I16 else raw).to(self.kind)
 
     def _raw(self, at: Any, value: Any) -> ir.Value:
         value = constant(value, self.kind)

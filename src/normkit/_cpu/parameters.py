@@ -6,7 +6,7 @@ import math
 from typing import Any, NamedTuple
 
 from normkit._backend import FLOAT64, FLOAT_NAMES
-from normkit._cpu.job import Job, step
+from normkit._cpu.job import Job
 from normkit._cpu.machine import LINE
 from normkit._cpu.memory import Pointer, typed
 from normkit._cpu.sums import Totals, sum_slices
@@ -50,24 +50,25 @@ def _sources(job: Job) -> list[tuple[Value, Value, Value, Value]]:
     return [weight, (job.bias, job.bias_code, scratch(job) + job.bias_copy, job.zeros)]
 
 
+def _copied(job: Job, code: Value) -> Value:
+    return (code != FLOAT_NAMES.index(job.variant.compute.name)) | (job.aligns_parameters != 0)
+
+
 def readable(job: Job) -> tuple[Parameter, Parameter]:
     """Weight and bias. Backward has no bias, and gets the weight twice."""
     compute, found = job.variant.compute, []
     for address, code, copy, stand_in in _sources(job):
-        place = where(
-            code < 0, stand_in, where(code == FLOAT_NAMES.index(compute.name), address, copy)
-        )
+        place = where(code < 0, stand_in, where(_copied(job, code), copy, address))
         found.append(Parameter(Pointer.at(place, compute), code >= 0))
     return found[0], found[-1]
 
 
-@step
 def convert(job: Job) -> None:
     compute = job.variant.compute
     for address, code, copy, _ in _sources(job):
         for source in typed(address, code, job.real):
-            if source.dtype != compute and source.dtype.itemsize <= compute.itemsize:
-                for at in vectors(job.channels):
+            if source.dtype.itemsize <= compute.itemsize:
+                for at in vectors(where(_copied(job, code), job.channels, 0)):
                     Pointer.at(copy, compute)[at] = source[at]
 
 
@@ -81,7 +82,6 @@ def slot(job: Job, field: Any, number: Any) -> Totals:
     return totals.shifted((2 * number + field) * job.slot_pitch)
 
 
-@step
 def finish(job: Job, chunk: Value, thread: Value) -> None:
     """Merge the slots into dbias and dweight, rounding once."""
     start = chunk * CHUNK
@@ -98,7 +98,7 @@ def finish(job: Job, chunk: Value, thread: Value) -> None:
             ):
                 for at in vectors(length):
                     if one_chain:
-                        total = (chains + field * job.lanes_pitch + start)[at]
+                        total = (chains + field * job.chains_pitch + start)[at]
                     else:
                         total = sum_slices(totals, at, job.slots, 2 * job.slot_pitch, job.real)
                     sums[at.whole] = total

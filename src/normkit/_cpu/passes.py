@@ -5,129 +5,93 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from numba import njit
-
+from normkit._cpu import parameters
 from normkit._cpu.columns import Across, Columns
-from normkit._cpu.compile import OPTIONS
-from normkit._cpu.job import Job, step
-from normkit._cpu.parameters import CHUNK, convert, finish
+from normkit._cpu.job import Job, kernel_body
+from normkit._cpu.memory import fence
+from normkit._cpu.parameters import CHUNK
 from normkit._cpu.planes import Planes
 from normkit._cpu.rescue import HUGE, TINY
 from normkit._cpu.rows import Rows
 from normkit._cpu.settle import ATTEMPTS, SAMPLE
-from normkit._cpu.team import fence_stores, revisit, share
+from normkit._cpu.team import share
+from normkit._cpu.transposed import Transposed
 from normkit._cpu.unit import Unit
-from normkit._cpu.vector import Value
+from normkit._cpu.vector import Cell, Value, loop, minimum, repeat, when, where
 
 _FAMILIES: dict[str, Callable[..., Unit]] = {
     "rows": Rows,
     "planes": Planes,
     "columns": Columns,
     "across": Across,
+    "transposed": Transposed,
 }
 
 
 def forward(job: Any) -> int:
-    convert(job)
-    share(job.team, 1 if job.split else job.threads, job.units, _forward_unit, (job,))
-    fence_stores()
+    _forward(job)
     return 0
 
 
 def backward(job: Any) -> int:
-    convert(job)
-    tasks = job.slots * job.slot_tasks
-    share(job.team, 1 if job.split else job.threads, tasks, _backward_units, (job,))
-    if job.dweight | job.dbias:
-        threads = job.threads if job.slots * job.channels > 32 * CHUNK else 1
-        share(job.team, threads, (job.channels + CHUNK - 1) // CHUNK, finish, (job,))
-    fence_stores()
+    _backward(job)
     return job.huge * HUGE + job.tiny * TINY
 
 
-@njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)
-def _forward_unit(job: Any, unit: int, worker: int) -> None:
-    threads = job.threads if job.split else 1
-    if job.given_code >= 0:
-        _adopt(job, unit, worker)
-    else:
-        _begin(job, unit, worker)
-        for attempt in range(SAMPLE if job.sample_step and job.center else 0, ATTEMPTS):
-            parts = 1 if attempt == SAMPLE else job.parts
-            share(job.team, threads, parts, _measure, (job, unit, worker, attempt))
-            if _settle(job, unit, worker, attempt):
-                break
-    _publish(job, unit, worker)
-    if job.y:
-        revisit(job.team, threads, job.parts, _normalize, (job, unit, worker))
+@kernel_body
+def _forward(job: Job) -> None:
+    parameters.convert(job)
+    share(job, where(job.split != 0, 1, job.threads), job.units, _forward_unit)
+    if job.variant.streams:
+        fence()
 
 
-@njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)
-def _backward_units(job: Any, task: int, worker: int) -> None:
+@kernel_body
+def _backward(job: Job) -> None:
+    parameters.convert(job)
+    share(job, where(job.split != 0, 1, job.threads), job.slots * job.slot_tasks, _backward_units)
+    with when(parameters.wanted(job)):
+        threads = where(job.slots * job.channels > 32 * CHUNK, job.threads, 1)
+        share(job, threads, (job.channels + CHUNK - 1) // CHUNK, parameters.finish)
+    if job.variant.streams:
+        fence()
+
+
+def _forward_unit(job: Job, number: Value, worker: Value) -> None:
+    for unit in _FAMILIES[job.variant.family](job, number, worker).pieces():
+        unit.prepare()
+        if job.variant.given:
+            unit.adopt()
+        else:
+            _find_statistics(job, unit)
+        unit.publish()
+        with when(job.y.present):
+            unit.each_part("normalize", job.parts, backwards=not job.variant.given)
+
+
+def _find_statistics(job: Job, unit: Unit) -> None:
+    unit.begin()
+    next_attempt = Cell(where((job.samples & job.center) != 0, SAMPLE, 0))
+    for _ in repeat(lambda: next_attempt.value < ATTEMPTS):
+        attempt = next_attempt.value
+        parts = where(attempt == SAMPLE, 1, job.parts)
+        unit.each_part("measure", parts, attempt)
+        next_attempt.value = where(unit.settle(attempt, parts), attempt + 1, ATTEMPTS)
+
+
+def _backward_units(job: Job, task: Value, worker: Value) -> None:
     """The units that add to one slot, in order: all of them, or those with the same channels."""
-    threads = job.threads if job.split else 1
     reach = job.slot_units * job.owners
     start = task // job.slot_tasks * reach
-    unit, stop = start + task % job.slot_tasks, min(start + reach, job.units)
-    while unit < stop:
-        _restore(job, unit, worker)
-        share(job.team, threads, job.parts, _sum_gradients, (job, unit, worker))
-        _average_gradients(job, unit, worker)
-        if job.dx:
-            revisit(job.team, threads, job.parts, _differentiate, (job, unit, worker))
-        unit += job.slot_tasks
-
-
-def _unit(job: Job, unit: Value, worker: Value) -> Unit:
-    return _FAMILIES[job.variant.family](job, unit, worker)
-
-
-@step
-def _adopt(job: Job, unit: Value, worker: Value) -> None:
-    if job.variant.takes_statistics:
-        _unit(job, unit, worker).adopt()
-
-
-@step
-def _begin(job: Job, unit: Value, worker: Value) -> None:
-    _unit(job, unit, worker).begin()
-
-
-@step
-def _measure(job: Job, unit: Value, worker: Value, attempt: Value, part: Value, _: Value) -> None:
-    _unit(job, unit, worker).measure(part, attempt)
-
-
-@step
-def _settle(job: Job, unit: Value, worker: Value, attempt: Value) -> Value:
-    return _unit(job, unit, worker).settle(attempt)
-
-
-@step
-def _publish(job: Job, unit: Value, worker: Value) -> None:
-    _unit(job, unit, worker).publish()
-
-
-@step
-def _normalize(job: Job, unit: Value, worker: Value, part: Value, _: Value) -> None:
-    _unit(job, unit, worker).normalize(part)
-
-
-@step
-def _restore(job: Job, unit: Value, worker: Value) -> None:
-    _unit(job, unit, worker).restore()
-
-
-@step
-def _sum_gradients(job: Job, unit: Value, worker: Value, part: Value, _: Value) -> None:
-    _unit(job, unit, worker).sum_gradients(part)
-
-
-@step
-def _average_gradients(job: Job, unit: Value, worker: Value) -> None:
-    _unit(job, unit, worker).average_gradients()
-
-
-@step
-def _differentiate(job: Job, unit: Value, worker: Value, part: Value, _: Value) -> None:
-    _unit(job, unit, worker).differentiate(part)
+    stop = minimum(start + reach, job.units)
+    for number in loop(start + task % job.slot_tasks, stop, job.slot_tasks):
+        for unit in _FAMILIES[job.variant.family](job, number, worker).pieces():
+            unit.prepare()
+            unit.restore()
+            if job.variant.given:  # dx does not depend on the sums, and is written along with them
+                unit.adopt_means()
+            unit.each_part("sum_gradients", job.parts)
+            unit.merge_gradients()
+            if not job.variant.given:
+                unit.average_gradients()
+                unit.each_part("differentiate", job.parts, backwards=True)

@@ -10,9 +10,21 @@ import numpy as np
 from normkit._cpu.formulas import COUNT, OFFSET, PIVOT, RSTD, SCALE
 from normkit._cpu.job import Job
 from normkit._cpu.memory import Table
-from normkit._cpu.vector import F32, F64, Lanes, Value, any_lane, constant, either, sqrt, where
+from normkit._cpu.vector import (
+    F32,
+    F64,
+    Cell,
+    Lanes,
+    Value,
+    any_lane,
+    constant,
+    either,
+    sqrt,
+    when,
+    where,
+)
 
-SAMPLE = -1  # the attempt that looks at a few elements to find the first pivot
+SAMPLE = -1  # the attempt that only finds the first pivot, from a few elements
 ATTEMPTS = 16  # a constant near the largest float takes the most, about half of these
 
 
@@ -25,46 +37,81 @@ class _Range(NamedTuple):
 _RANGES = {F32: _Range(2.0**56, 2.0**-90, 2.0**60), F64: _Range(2.0**384, 2.0**-900, 2.0**500)}
 
 
+class _Found(NamedTuple):
+    """What an attempt says of the deviations from the pivot."""
+
+    size: Value
+    rest: Value  # their mean
+    square: Value  # their mean square
+    var: Value
+    spread: Value  # with eps
+
+    @property
+    def finite(self) -> Value:
+        return self.square < math.inf
+
+    @property
+    def far(self) -> Value:
+        """Far from the mean, the variance is a difference of large numbers."""
+        return 2 * self.rest * self.rest >= self.var
+
+
+def share_of(job: Job, count: Value) -> Value:
+    """Of one element in a mean. Without a mask it takes no division."""
+    return job.share if job.variant.mask == "none" else 1 / where(count > 0, count, 1)
+
+
 def settle(job: Job, table: Table, sums: Table, at: Lanes, attempt: Value) -> Value:
     """Returns whether any lane needs another attempt. The others keep their scale and pivot.
 
     `sums` holds the sum of deviations, that of their squares and their number. The first two are
     replaced by the rest of the mean and the variance.
     """
-    step, tiny, _ = _RANGES[job.real]
-    scale, pivot = table.row(SCALE)[at].to(F64), table.row(PIVOT)[at].to(F64)
     count = sums.row(2)[at]
-    share = 1 / where(count > 0, count, 1)
-    rest = where(job.center != 0, sums.row(0)[at] * share, 0)
-    square = sums.row(1)[at] * share
-    var = square - rest * rest
-    var = where(var < 0, 0, var)
-    spread = var + job.eps * scale * scale
-    finite = square < math.inf
-
-    shrink = ~finite & (scale > step**-2)
-    # Far from the mean, the variance is a difference of large numbers. Where the squares have
-    # underflowed, that test means nothing, and two moves are enough to land on a constant.
-    far = (2 * rest * rest >= var) & ((square >= tiny) | (attempt < 2))
-    better = (pivot + rest).to(job.real).to(F64)
-    move = finite & (better != pivot) & (far | (attempt == SAMPLE))
-    # Around a pivot that is not small, deviations that are not 0 cannot be tiny.
-    too_small = (spread < tiny) & (abs(pivot) < 2.0**-10) & (scale < step**2) & (count > 0)
-    shrunk_in_vain = (scale < 1) & (spread < 2.0**-50)
-    grow = finite & ~move & (too_small | shrunk_in_vain) & (attempt != SAMPLE)
-
-    again = any_lane((shrink | move | grow) & at.active) & (attempt < ATTEMPTS - 1)
-    for retry in either(again):
-        if retry:
-            factor = where(shrink, 1 / step, where(grow, step, constant(1, F64)))
-            table.row(SCALE)[at.whole] = scale * factor
-            table.row(PIVOT)[at.whole] = where(move, better, pivot) * factor
-        else:
-            rstd = where(finite, _reciprocal_root(spread), math.nan)
+    again = Cell(attempt == SAMPLE)
+    for sampled in either(again.value):
+        if sampled:
+            # Only these families sample all elements.
+            whole = job.variant.family in ("rows", "transposed")
+            mean = sums.row(0)[at] * (share_of(job, count) if whole else 1 / count)
+            table.row(PIVOT)[at.whole] = where(abs(mean) < math.inf, mean, 0)
+            continue
+        share = share_of(job, count)
+        rest = where(job.center != 0, sums.row(0)[at] * share, 0)
+        scale, square = table.row(SCALE)[at].to(F64), sums.row(1)[at] * share
+        var = square - rest * rest
+        var = where(var < 0, 0, var)
+        found = _Found(count, rest, square, var, var + job.eps * scale * scale)
+        plain = found.finite & ~found.far & (found.spread >= _RANGES[job.real].tiny) & (scale == 1)
+        with when(any_lane(~plain, at) & (attempt < ATTEMPTS - 1)):
+            again.value = _improve(job, table, at, found, attempt)
+        with when(~again.value):
+            rstd = where(found.finite, _reciprocal_root(found.spread), math.nan)
             for row, value in ((RSTD, rstd), (OFFSET, -rest * rstd), (COUNT, count)):
                 table.row(row)[at.whole] = value
-            sums.row(0)[at.whole], sums.row(1)[at.whole] = rest, where(finite, var, math.nan)
-    return again
+            sums.row(0)[at.whole], sums.row(1)[at.whole] = rest, where(found.finite, var, math.nan)
+    return again.value
+
+
+def _improve(job: Job, table: Table, at: Lanes, found: _Found, attempt: Value) -> Value:
+    """Returns whether it changed any lane's scale or pivot."""
+    step, tiny, _ = _RANGES[job.real]
+    scale, pivot = table.row(SCALE)[at].to(F64), table.row(PIVOT)[at].to(F64)
+    shrink = ~found.finite & (scale > step**-2)
+    # Where the squares have underflowed, being far means nothing, and two moves are enough to land
+    # on a constant.
+    far = found.far & ((found.square >= tiny) | (attempt < 2))
+    better = (pivot + found.rest).to(job.real).to(F64)
+    move = found.finite & (better != pivot) & far
+    # Around a pivot that is not small, deviations that are not 0 cannot be tiny.
+    too_small = (found.spread < tiny) & (abs(pivot) < 2.0**-10) & (scale < step**2)
+    shrunk_in_vain = (scale < 1) & (found.spread < 2.0**-50)
+    grow = found.finite & ~move & ((too_small & (found.size > 0)) | shrunk_in_vain)
+
+    factor = where(shrink, 1 / step, where(grow, step, constant(1, F64)))
+    table.row(SCALE)[at.whole] = scale * factor
+    table.row(PIVOT)[at.whole] = where(move, better, pivot) * factor
+    return any_lane(shrink | move | grow, at)
 
 
 def adopt(job: Job, table: Table, at: Lanes, mean: Value, rest: Value, var: Value) -> None:
@@ -98,8 +145,8 @@ def check_gradient_range(job: Job, table: Table, sums: Table, at: Lanes) -> None
     # A sum of exactly 0 nearly always comes from a dy of 0.
     exposed = (rstd > where(size > 0, 1, constant(2**22, F64))) & (table.row(COUNT)[at] > 0)
     small = (size < near_underflow) & exposed
-    job.raise_flag("huge", any_lane(~(size < 1 / tiny) & at.active))
-    job.raise_flag("tiny", any_lane(small & at.active))
+    job.raise_flag("huge", any_lane(~(size < 1 / tiny), at))
+    job.raise_flag("tiny", any_lane(small, at))
 
 
 def _reciprocal_root(spread: Value) -> Value:

@@ -10,26 +10,26 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from llvmlite import ir
-from numba.core import cgutils
 
 from normkit._backend import FLOAT64
 from normkit._cpu.machine import LANES
 from normkit._cpu.memory import Pointer
-from normkit._cpu.schedule import CHAIN
+from normkit._cpu.settings import CHAIN
 from normkit._cpu.vector import (
     F64,
     Cell,
     Lanes,
     Value,
-    builder,
     constant,
     either,
     fma,
     lane_sums,
     loop,
     minimum,
+    short_vectors,
     splat,
     vectors,
+    when,
     where,
 )
 
@@ -54,8 +54,7 @@ class Totals(NamedTuple):
 
     @classmethod
     def local(cls, length: int, kind: ir.Type) -> Totals:
-        slots = cgutils.alloca_once(builder(), ir.ArrayType(F64, 2 * length))
-        return cls.at(Pointer(builder().bitcast(slots, F64.as_pointer()), FLOAT64), length, kind)
+        return cls.at(Pointer.local(2 * length, FLOAT64), length, kind)
 
     def shifted(self, offset: Any) -> Totals:
         return Totals(self.sums + offset, self.errors and self.errors + offset)
@@ -132,6 +131,25 @@ def sum_runs(
     return [total.get(each) for total in totals]
 
 
+def sum_vectors(
+    count: Value, fields: int, kind: ir.Type, terms: Callable[[Value], Sequence[Term]]
+) -> list[Value]:
+    """Sums of `count` vectors each, lane by lane."""
+    totals, own = [Totals.local(LANES, kind) for _ in range(fields)], Lanes(constant(0))
+    results = [Cell(splat(constant(0, kind))) for _ in range(fields)]
+    for start in loop(0, count, CHAIN):
+        chains = Chains(fields, kind)
+        for number in loop(start, minimum(start + CHAIN, count)):
+            chains.add(terms(number))
+        for result, value in zip(results, chains.values, strict=True):
+            result.value = value
+        with when(count > CHAIN):
+            for total, result in zip(totals, results, strict=True):
+                total.add(own, result.value, fresh=start == 0)
+                result.value = total.get(own).to(kind)
+    return [result.value for result in results]
+
+
 def sum_slices(totals: Totals, at: Any, count: Any, pitch: Any, kind: ir.Type) -> Value:
     """The sum of `count` totals, `pitch` apart, in order. `at` is lanes or an index."""
     merged = Totals.local(LANES, kind)
@@ -140,3 +158,12 @@ def sum_slices(totals: Totals, at: Any, count: Any, pitch: Any, kind: ir.Type) -
     for number in loop(1, count):
         merged.add(own, totals.shifted(number * pitch).get(at))
     return merged.get(own)
+
+
+def sum_neighbours(values: Pointer, count: Value, kind: ir.Type) -> Value:
+    """The sum of consecutive float64 values, as a vector of one."""
+    total, own = Totals.local(LANES, kind), Lanes(constant(0))
+    total.set(own, 0)
+    for at in short_vectors(count):
+        total.add(own, values[at])
+    return lane_sums([total.get(own)])

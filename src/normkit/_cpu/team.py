@@ -7,7 +7,7 @@ threads.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -15,7 +15,7 @@ from numba import prange
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-from normkit._cpu.job import CALL, SETTINGS
+from normkit._cpu.job import CALL, SETTINGS, Job
 from normkit._cpu.memory import fence
 from normkit._cpu.objects import word
 from normkit._cpu.vector import I32, I64, Value, builder, call, either, emitting, loop, minimum
@@ -91,59 +91,40 @@ def fence_stores(typing_context: Any) -> Any:
     return types.void(), generate
 
 
-@intrinsic
-def share(context: Any, team: Any, threads: Any, items: Any, function: Any, arguments: Any) -> Any:
-    """Call `function(*arguments, item, thread)` for each item, on up to `threads` threads.
+def share(
+    job: Job,
+    threads: Value,
+    items: Value,
+    work: Callable[..., None],
+    *values: Value,
+    backwards: bool = False,
+) -> None:
+    """Call `work(job, item, thread, *values)` for each item, on up to `threads` threads.
 
-    The job is the first of the arguments, where a team can find it.
+    It is compiled into a function of its own, so it can use no other values of its caller. A
+    second pass that goes `backwards` starts with what is still in each thread's cache.
     """
-    return _share(False, context, function, arguments)
+    emit = builder()
+    # The job is the first of the arguments, where a team can find it.
+    arguments = Value(emit.ptrtoint(cgutils.alloca_once(emit, I64, 1 + len(values)), I64))
+    for number, value in enumerate((job.address, *values)):
+        emit.store(value.ir, word(arguments, number))
 
+    task = ir.Function(emit.module, _FUNCTION, emit.module.get_unique_name("task"))
+    task.linkage = "internal"
+    task.attributes.add("noinline")
+    inner = ir.IRBuilder(task.append_basic_block())
+    address, first, last, thread = map(Value, task.args)
+    with emitting(inner):
+        given = [Value(inner.load(word(address, number))) for number in range(1 + len(values))]
+        own = job.at(given[0])
+        for item in loop(first, last):
+            work(own, first + last - 1 - item if backwards else item, thread, *given[1:])
+    inner.ret_void()
 
-@intrinsic
-def revisit(
-    context: Any, team: Any, threads: Any, items: Any, function: Any, arguments: Any
-) -> Any:
-    """`share` for a second pass. Each thread goes backwards, from what is still in its cache."""
-    return _share(True, context, function, arguments)
-
-
-def _share(backwards: bool, typing_context: Any, function: Any, arguments: Any) -> Any:
-    called = typing_context.resolve_function_type(function, (*arguments, *[types.int64] * 2), {})
-
-    def generate(context: Any, emit: ir.IRBuilder, signature: Any, values: Any) -> None:
-        team, threads, items, _, arguments = values
-        packed = cgutils.alloca_once_value(emit, arguments)
-
-        task = ir.Function(emit.module, _FUNCTION, emit.module.get_unique_name("task"))
-        task.linkage = "internal"
-        task.attributes.add("noinline")
-        inner = ir.IRBuilder(task.append_basic_block())
-        address, first, last, thread = task.args
-        with emitting(inner):
-            given = cgutils.unpack_tuple(inner, inner.load(inner.inttoptr(address, packed.type)))
-            for number in loop(Value(first), Value(last)):
-                item = Value(first) + Value(last) - 1 - number if backwards else number
-                _call(context, inner, function, called, (*given, item.ir, thread))
-        inner.ret_void()
-
-        with emitting(emit):
-            address = emit.ptrtoint(packed, I64)
-            for parallel in either((Value(threads) > 1) & (Value(items) > 1)):
-                if parallel:
-                    start = emit.inttoptr(team, _FUNCTION.as_pointer())
-                    emit.call(start, [emit.ptrtoint(task, I64), address, items, threads])
-                else:
-                    emit.call(task, [address, I64(0), items, I64(0)])
-
-    return types.void(types.int64, types.int64, types.int64, function, arguments), generate
-
-
-def _call(context: Any, emit: ir.IRBuilder, function: Any, signature: Any, values: Any) -> None:
-    if isinstance(function, types.Dispatcher):
-        # Kernels raise nothing, and a task has no way to pass an exception on.
-        compiled = function.dispatcher.get_compile_result(signature)
-        context.add_linking_libs([compiled.library])
-        context.call_internal_no_propagate(emit, compiled.fndesc, signature, values)
-    else:
-        context.get_function(function, signature)(emit, values)
+    for parallel in either((threads > 1) & (items > 1)):
+        if parallel:
+            start = emit.inttoptr(job.team.ir, _FUNCTION.as_pointer())
+            emit.call(start, [emit.ptrtoint(task, I64), arguments.ir, items.ir, threads.ir])
+        else:
+            emit.call(task, [arguments.ir, I64(0), items.ir, I64(0)])

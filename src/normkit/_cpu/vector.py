@@ -9,7 +9,7 @@ Explicit vectors need no fastmath, and fix the order of every sum.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -183,8 +183,14 @@ def minimum(a: Any, b: Any) -> Value:
     return where(a < b, a, b)
 
 
-def any_lane(flags: Value) -> Value:
-    return Value(builder().bitcast(flags.ir, ir.IntType(LANES))) != 0
+def lane_bits(flags: Value) -> Value:
+    return Value(builder().bitcast(flags.ir, ir.IntType(flags.width)))
+
+
+def any_lane(flags: Value, at: Lanes | None = None) -> Value:
+    if at is not None and at.active is not None:
+        flags &= at.active
+    return lane_bits(flags) != 0
 
 
 def lane_sums(vectors: list[Value]) -> Value:
@@ -199,6 +205,35 @@ def lane_sums(vectors: list[Value]) -> Value:
         values = [emit.fadd(*(emit.shuffle_vector(*pair, p) for p in picks)) for pair in pairs]
         span //= 2
     return Value(values[0])
+
+
+def shuffle(first: Value, second: Value, picks: Iterable[int]) -> Value:
+    """Lanes of two vectors, whose numbers go on from the first to the second."""
+    lanes = list(picks)
+    return Value(
+        builder().shuffle_vector(first.ir, second.ir, ir.VectorType(I32, len(lanes))(lanes))
+    )
+
+
+def joined(vectors: list[Value]) -> Value:
+    """End to end. Their number is a power of two."""
+    while len(vectors) > 1:
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [shuffle(a, b, range(2 * a.width)) for a, b in pairs]
+    return vectors[0]
+
+
+def transposed(rows: list[Value]) -> list[Value]:
+    """Each square of 4 by 4 lanes in four vectors."""
+
+    def pick(pair: list[Value], *square: int) -> Value:
+        own = [lane % 4 + lane // 4 * LANES for lane in square]
+        return shuffle(
+            pair[0], pair[1], (first + lane for first in range(0, LANES, 4) for lane in own)
+        )
+
+    halves = [[pick(rows[n : n + 2], c, c + 4, c + 1, c + 5) for n in (0, 2)] for c in (0, 2)]
+    return [pick(half, c, c + 1, c + 4, c + 5) for half in halves for c in (0, 2)]
 
 
 def lane_numbers() -> Value:
@@ -279,7 +314,7 @@ class Lanes(NamedTuple):
     @property
     def whole(self) -> Lanes:
         """For stores to padded memory, which later loads find sooner if they are not masked."""
-        return Lanes(self.start)
+        return Lanes(self.start, width=self.width)
 
 
 def first_lanes(start: Value, count: Value) -> Lanes:
