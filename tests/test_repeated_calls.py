@@ -46,6 +46,7 @@ def normalize(norm, x, **options):
         ("layer_norm", "eps", 0.5, np.ma.array(0.5, mask=True)),
         ("layer_norm", "eps", 0.5, torch.tensor(0.5, requires_grad=True)),
         ("layer_norm", "eps", 1, np.True_),
+        ("layer_norm", "eps", 1, np.datetime64(1, "ns")),
         ("add_rms_norm", "dropout", 0.0, 0j),
         ("add_rms_norm", "seed", 1, True),
     ],
@@ -120,6 +121,16 @@ def test_a_graph_is_recorded_exactly_when_autograd_would():
                 with mode():
                     y = nk.layer_norm(x, weight.requires_grad_(requires_grad))
                     assert y.requires_grad == (x * weight).requires_grad
+
+
+def test_tensors_may_overlap_without_sharing_a_storage():
+    memory = rng.standard_normal((6, 8), np.float32)
+    x, apart, across = (torch.from_numpy(memory[rows : rows + 2]) for rows in (2, 4, 3))
+    expected = nk.layer_norm(x)
+    assert torch.equal(nk.layer_norm_forward(x, out=apart)[0], expected)
+    with pytest.raises(ValueError, match="out overlaps x"):
+        nk.layer_norm_forward(x, out=across)
+    assert torch.equal(nk.layer_norm(x, out=across), expected)
 
 
 def test_a_tensor_whose_storage_was_freed_is_refused():

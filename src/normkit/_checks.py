@@ -16,9 +16,10 @@ from normkit._backend import FLOAT64, FLOAT_NAMES
 
 def _scalar(value: Any) -> Any:
     """The number in an array without axes, of any library. Anything else stays as it is."""
-    if getattr(value, "ndim", None) != 0 or getattr(value, "requires_grad", False):
+    if getattr(value, "ndim", None) != 0 or not hasattr(value, "item"):
         return value
-    if not hasattr(value, "item") or np.any(getattr(value, "mask", False)):
+    is_time = getattr(getattr(value, "dtype", None), "kind", None) in ("m", "M")
+    if is_time or getattr(value, "requires_grad", False) or getattr(value, "mask", False):
         return value
     return value if isinstance(number := value.item(), bool) else number
 

@@ -138,9 +138,8 @@ class Operation:
             seed = p.call(secrets.randbits, 64) if plan.problem.dropout else 0
         y = outs[0] if usable else p.call(stage.new)
         total = p.call(stage.new) if plan.problem.add else None
-        stats, fields = (
-            self._new(p, form) if keep else None for form in (plan.stats, plan.moments)
-        )
+        stats = self._new(p, plan.stats) if keep else None
+        fields = self._new(p, plan.moments) if keep else None
         buffers = (*self._staged(p, inputs), y, total, stats, fields)
         p.call(stage.kernels.forward, self.arrays, buffers, seed)
 
@@ -222,9 +221,8 @@ class Operation:
         if 0 not in plan.y.shape:
             self._check_saved(*forms[3:6])
         needed = stage.form, stage.form, stage.form, plan.forms[1], None, plan.stats, None
-        dy, dtotal, x, weight, mask, stats, means = map(
-            partial(self._as, p), p.arrays, forms, needed
-        )
+        staged = map(partial(self._as, p), p.arrays, forms, needed)
+        dy, dtotal, x, weight, mask, stats, means = staged
         mask = self._staged_mask(p, mask)
 
         want_x, want_parameters, want_residual = wanted
@@ -235,9 +233,8 @@ class Operation:
         p.call(stage.kernels.backward, self.arrays, buffers, p.extra)
         dx = self._as(p, dx, stage.form, plan.y)
         dresidual = self._as(p, dresidual, stage.form, plan.residual_gradient)
-        return p.returning(
-            p.instance(Gradients, x=dx, weight=dweight, bias=dbias, residual=dresidual)
-        )
+        gradients = p.instance(Gradients, x=dx, weight=dweight, bias=dbias, residual=dresidual)
+        return p.returning(gradients)
 
     def _gradient_stage(self, *forms: Form | None) -> _Stage:
         plan = self.plan
@@ -281,8 +278,10 @@ class Operation:
             remember(self._fitting_outs, arrays.fingerprint((out,)), fitting)
         if not arrays.writable(out):
             raise ValueError("out is read-only: expected a writable array")
+        if 0 in self.plan.y.shape:
+            return out, fitting
         for name, array in zip(INPUTS, inputs, strict=True):
-            if array is not None and 0 not in out.shape and arrays.overlap(out, array):
+            if array is not None and (array is out or arrays.overlap(out, array)):
                 if keep:
                     raise ValueError(
                         f"out overlaps {name}, which backward needs: expected separate memory"

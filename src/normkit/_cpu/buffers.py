@@ -35,6 +35,7 @@ _SIZE_BITS = 5  # sizes are rounded up by at most 1/16, so that similar shapes s
 
 _NUMPY = function_table(_ARRAY_API, None)
 _NUMPY_FUNCTIONS = {"new_from_descr": _NUMPY[94], "set_base_object": _NUMPY[282]}
+_FREE_THREADED = "free-threading" in sys.version  # reference counts are then inexact
 _numbers = itertools.count()
 
 
@@ -100,7 +101,7 @@ class Shelf:
 
     def add(self, make: Callable[[], Any]) -> Any:
         """A new block, made once there is room for it."""
-        if self.size > MOST_BYTES:
+        if self.size > MOST_BYTES or _FREE_THREADED:
             return make()
         _pool.make_room(self.size)
         block = make()

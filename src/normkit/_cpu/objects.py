@@ -87,7 +87,7 @@ class PythonObject:
 
     @property
     def references(self) -> Value:
-        """The count, where Python has a GIL. Without one, this word is never 1."""
+        """The count, unless Python is free-threaded."""
         return read(self.address, 0).to(I32).to(I64)
 
     def is_(self, value: Any) -> Value:

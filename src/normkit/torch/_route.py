@@ -40,6 +40,7 @@ def _checked(norm: Norm, backend: Any, x: Any) -> Norm:
 
 
 def _unwatched(*arguments: Any) -> Any:
+    """Builds the program for a call that `CALLS` does not know, and runs it."""
     norm, out, backend, keep, _, inputs, seed = arguments
     norm = _checked(norm, backend, inputs[0])
     if is_dynamo_compiling() or not direct(inputs) or (arrays := ARRAYS[inputs[0].device]) is None:

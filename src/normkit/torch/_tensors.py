@@ -122,6 +122,12 @@ class TensorArrays(Arrays):
     def addresses(self, buffers: tuple[Any, ...]) -> tuple[int, ...]:
         return tuple([0 if t is None else t.data_ptr() or _no_memory(t) for t in buffers])
 
+    def overlap(self, first: Tensor, second: Tensor) -> bool:
+        """Most tensors are told apart by their storages, which is quicker."""
+        a, b = first.untyped_storage(), second.untyped_storage()
+        near = -a.nbytes() < a.data_ptr() - b.data_ptr() < b.nbytes()
+        return near and super().overlap(first, second)
+
     def writable(self, array: Tensor) -> bool:
         return not array.is_inference() or torch.is_inference_mode_enabled()
 
