@@ -91,7 +91,7 @@ def cut_columns(s: Settings, problem: Problem, read: int) -> None:
     rows, units = ceiling(s.outer, s.fold), ceiling(s.batch, s.examples) * s.tiles
     # So many rows of x take as much memory as a part's sums.
     sum_rows = 9 * problem.compute.itemsize / problem.dtype.itemsize
-    most = min(s.outer * s.sums / PART, max(rows * SCRATCH_SHARE / sum_rows, 4 / units))
+    most = min(s.outer * max(s.sums, 2 * LANES // s.fold) / PART, max(rows * SCRATCH_SHARE / sum_rows, 4 / units))
     s.part_rows = padded(ceiling(rows, power_of_two(most, _MOST_PARTS)), 16)
     s.parts = ceiling(rows, s.part_rows)
     if s.outer // s.fold >= 8 * SAMPLES:

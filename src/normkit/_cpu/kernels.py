@@ -57,7 +57,7 @@ class Sharing(NamedTuple):
 
 def sharing(problem: Problem, s: Settings, forward: bool, cap: int) -> Sharing:
     """The quickest way to use up to `cap` threads."""
-    size, tasks = problem.layout.size, s.slots * s.slot_tasks
+    size, tasks = s.work, s.slots * s.slot_tasks
     most = max(min(cap, size * (1 if forward else 2) // _THREAD_WORK), 1)
     by_units = size * ceiling(tasks, most) / tasks
     by_parts = size * ceiling(s.parts, most) / s.parts + s.units * _SPLIT_COST

@@ -40,6 +40,7 @@ def schedule(problem: Problem, forward: bool) -> tuple[Variant, Settings]:
         cuts.cut_transposed(s, problem)
     else:
         cuts.cut_columns(s, problem, read)
+    s.work = _work(s, problem.layout, family)
     in_registers = family == "rows" and s.parts == 1
     s.units = ceiling(s.batch, s.examples) * s.tiles
     s.samples = s.sample_step > 0 or (problem.layout.statistic_size <= _FEW and family != "rows")
@@ -122,6 +123,13 @@ def _is_small(problem: Problem) -> bool:
     return outer * width <= _SMALL and (width < NARROW or (outer <= 4 and depth > 1))
 
 
+def _work(s: Settings, layout: Layout, family: str) -> int:
+    """A run takes whole vectors and one more to start, and a statistic about two."""
+    runs = {"rows": s.depth, "planes": s.inner, "transposed": LANES}
+    run = runs.get(family, s.fold * s.sums // s.examples)
+    return layout.size // run * (padded(run) + LANES) + 2 * LANES * layout.statistics
+
+
 def _mask_kind(s: Settings, problem: Problem, family: str) -> str:
     if problem.mask is None:
         return "none"
@@ -139,7 +147,7 @@ def _deal_slots(s: Settings, problem: Problem, family: str, sums_parameters: boo
     if sums_parameters:
         budget = max(cuts.SCRATCH_SHARE * elements * itemsize, min(elements * itemsize, 2**20) / 8)
         affordable = budget / (4 * s.channels * problem.compute.itemsize)
-        slots = min(rounds, power_of_two(min(max(affordable, 2), elements / cuts.PART), 128))
+        slots = min(rounds, power_of_two(min(max(affordable, 2), s.work / cuts.PART), 128))
     s.one_chain = family == "rows" and sums_parameters and s.groups == 1 and s.batch <= CHAIN
     s.slot_units = rounds if s.one_chain else ceiling(rounds, slots)
     s.slots = ceiling(rounds, s.slot_units)

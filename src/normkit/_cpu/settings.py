@@ -72,6 +72,7 @@ class Settings:
     given_code: int = -1
     aligns_parameters: int = 0  # they are read so often that a copy is worth it
 
+    work: int = 0  # so many elements in long runs would take as long
     examples: int = 1  # in a unit
     tile: int = 1  # groups in a unit
     tiles: int = 1  # units side by side along the groups
