@@ -109,6 +109,9 @@ class Bunch(NamedTuple):
         with when(done.value < self.length):
             yield first_lanes(done.value, self.length - done.value)
 
+    def skip(self) -> None:
+        """For hidden runs in a pass that writes nothing."""
+
     def clear(self) -> None:
         for run in self.runs:
             run.clear(self.length)

@@ -57,15 +57,13 @@ class Columns(ChannelUnit):
         sampling = (attempt == SAMPLE) & (job.sample_step > 0)
         for example in loop(0, self.examples):
             sums = _ColumnSums(self, 2 + job.variant.masks_elements, part, example)
-            for bunch in sums.over(self._bunches(part, example, job.sum_bunched, None, sampling)):
+            for bunch in sums.over(self._bunches(part, example, Bunch.skip, sampling)):
                 for at in bunch.to_sum():
                     statistic = Statistic.read(self._lanes_of(example), at)
                     sums.add(at, [run.deviation_terms(at, statistic) for run in bunch.runs])
             if not job.variant.masks_elements:
-                counts, rows = (
-                    self.partial(2, part).shifted(example * self.columns),
-                    sums.rows.value,
-                )
+                counts = self.partial(2, part).shifted(example * self.columns)
+                rows = sums.rows.value
                 # The last row of the last part may be short.
                 left_over = where((part == job.parts - 1) & ~sampling, job.outer % job.fold, 0)
                 for at in vectors(job.fold * self.columns):
@@ -75,15 +73,15 @@ class Columns(ChannelUnit):
 
     def normalize(self, part: Value) -> None:
         for example in loop(0, self.examples):
-            for bunch in self._bunches(part, example, self.job.write_bunched, Bunch.clear):
+            for bunch in self._bunches(part, example, Bunch.clear):
                 self._write(bunch, example, Run.output, WEIGHT, BIAS)
 
     def sum_gradients(self, part: Value) -> None:
         job = self.job
-        hidden = Bunch.clear if job.variant.given else None
+        hidden = Bunch.clear if job.variant.given else Bunch.skip
         for example in loop(0, self.examples):
             sums = _ColumnSums(self, 2, part, example)
-            for bunch in sums.over(self._bunches(part, example, job.sum_bunched, hidden)):
+            for bunch in sums.over(self._bunches(part, example, hidden)):
                 for at in bunch.to_sum():
                     statistic = Statistic.read(self._lanes_of(example), at)
                     sums.add(at, [run.gradient_terms(at, statistic) for run in bunch.runs])
@@ -94,7 +92,7 @@ class Columns(ChannelUnit):
     def differentiate(self, part: Value) -> None:
         for example in loop(0, self.examples):
             # With three arrays, more than two rows at once evict each other.
-            for bunch in self._bunches(part, example, self.job.write_bunched, Bunch.clear, most=2):
+            for bunch in self._bunches(part, example, Bunch.clear, most=2):
                 self._write(bunch, example, Run.input_gradient, WEIGHT)
 
     def _lanes_of(self, example: Value) -> Table:
@@ -112,8 +110,7 @@ class Columns(ChannelUnit):
         self,
         part: Value,
         example: Value,
-        bunched: Value,
-        hidden: Callable[[Bunch], None] | None,
+        hidden: Callable[[Bunch], None],
         sampling: Value | None = None,
         most: int = 4,
     ) -> Iterator[Bunch]:
@@ -142,16 +139,9 @@ class Columns(ChannelUnit):
         for short in loop(0, where((stop > whole_rows) & (left_over > 0), 2, 1)):
             start = where(short == 0, first, whole_rows)
             folded = where(short == 0, job.fold, left_over)
-            rows = start, minimum(stop, whole_rows + short)
-            yield from bunches(
-                job,
-                rows,
-                folded * self.columns,
-                bunched,
-                partial(locate, folded=folded),
-                hidden or (lambda _: None),
-                most,
-            )
+            rows, length = (start, minimum(stop, whole_rows + short)), folded * self.columns
+            locator = partial(locate, folded=folded)
+            yield from bunches(job, rows, length, constant(1), locator, hidden, most)
 
 
 class Across(Columns):
@@ -182,7 +172,7 @@ class Across(Columns):
 
         for example in loop(0, self.examples):
             sums = _ColumnSums(self, 2, part, example)
-            for bunch in sums.over(self._bunches(part, example, job.sum_bunched, add_to_slots)):
+            for bunch in sums.over(self._bunches(part, example, add_to_slots)):
                 each = partial(terms, bunch, self._parameter(bunch, WEIGHT))
                 add_to_slots(bunch, sum_runs(bunch.length, (len(bunch.runs), 2), job.real, each))
 

@@ -9,7 +9,7 @@ import math
 
 from normkit._backend import Problem
 from normkit._cpu.machine import L1, L2, LANES, LINE
-from normkit._cpu.settings import CHAIN, SAMPLES, Settings, bunch_size
+from normkit._cpu.settings import CHAIN, LONG_STREAM, SAMPLES, Settings, bunch_size
 
 SEGMENT = 16384  # elements in a part of a long row; an absent parameter is a constant this long
 PART = 32768  # elements that are worth a part or a slot of their own
@@ -32,22 +32,28 @@ def power_of_two(most: float, limit: int) -> int:
     return 1 << max(int(min(most, limit)).bit_length() - 1, 0)
 
 
-def cut_rows(s: Settings, problem: Problem, read: int, forward: bool, streams: bool) -> None:
-    """Parts depend on the width alone, so a row's bits do not depend on its batch."""
-    row = s.depth * read
+def cut_rows(s: Settings, problem: Problem, read: int, forward: bool, streams: bool) -> bool:
+    """Returns whether they go through registers.
+
+    Parts depend on the width alone, so a row's bits do not depend on its batch.
+    """
+    row, pitch = s.depth * read, s.channels * problem.dtype.itemsize
     s.part_length = min(s.depth, SEGMENT)
     s.parts, s.tiles = ceiling(s.depth, SEGMENT), s.groups
     # Rows that no cache holds go in tiles too, so that each part of the parameters is reused.
     examples = power_of_two(max(2 * L1 / row, 4), 64) if row < L2 / 2 else 16
     s.examples = s.sums = min(s.batch, examples)
-    if s.parts == 1:
-        # Backward takes rows alone if they fit the first cache along with the parameters' sums.
-        s.sum_bunched = forward or s.depth < _SHORT or 3 * row > L1
-        s.write_ahead = max(bunch_size(problem.compute) * s.depth, 2048 * streams)
-        s.aligns_parameters = s.batch >= 128 and s.batch * s.depth >= 16 * PART
-    else:
-        s.write_bunched = forward or streams
+    s.aligns_parameters = s.batch >= 128 and s.batch * s.depth >= 16 * PART
+    # Rows can pass the cache together only if they are aligned alike.
+    alone = streams and pitch % LINE > 0 and pitch >= LONG_STREAM
+    if s.parts > 1 or (alone and 2 * row > L1):
+        s.write_bunched = (forward or streams) and not alone
         s.write_ahead = s.examples * s.depth if row < L2 / 8 else 1024
+        return False
+    # Backward takes rows alone if they fit the first cache along with the parameters' sums.
+    s.sum_bunched = not alone and (forward or s.depth < _SHORT or 3 * row > L1)
+    s.write_ahead = max(bunch_size(problem.compute) * s.depth, 2048 * streams)
+    return True
 
 
 def cut_planes(s: Settings, read: int, forward: bool) -> None:
@@ -91,7 +97,10 @@ def cut_columns(s: Settings, problem: Problem, read: int) -> None:
     rows, units = ceiling(s.outer, s.fold), ceiling(s.batch, s.examples) * s.tiles
     # So many rows of x take as much memory as a part's sums.
     sum_rows = 9 * problem.compute.itemsize / problem.dtype.itemsize
-    most = min(s.outer * max(s.sums, 2 * LANES // s.fold) / PART, max(rows * SCRATCH_SHARE / sum_rows, 4 / units))
+    most = min(
+        s.outer * max(s.sums, 2 * LANES // s.fold) / PART,
+        max(rows * SCRATCH_SHARE / sum_rows, 4 / units),
+    )
     s.part_rows = padded(ceiling(rows, power_of_two(most, _MOST_PARTS)), 16)
     s.parts = ceiling(rows, s.part_rows)
     if s.outer // s.fold >= 8 * SAMPLES:

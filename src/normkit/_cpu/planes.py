@@ -27,7 +27,7 @@ class Planes(ChannelUnit):
     def measure(self, part: Value, attempt: Value) -> None:
         self._clear_sums(3, part)
         sampling = (attempt == SAMPLE) & (self.job.sample_step > 0)
-        for bunch in self._bunches(part, self.job.sum_bunched, lambda _: None, sampling=sampling):
+        for bunch in self._bunches(part, self.job.sum_bunched, Bunch.skip, sampling=sampling):
             self._add_sums(part, bunch, bunch.sum_deviations())
 
     def normalize(self, part: Value) -> None:
@@ -37,7 +37,7 @@ class Planes(ChannelUnit):
     def sum_gradients(self, part: Value) -> None:
         job = self.job
         self._clear_sums(2, part)
-        hidden = Bunch.clear if job.variant.given else lambda _: None
+        hidden = Bunch.clear if job.variant.given else Bunch.skip
         for bunch in self._bunches(part, job.sum_bunched, hidden):
             self._add_sums(part, bunch, bunch.sum_gradients())
             if job.variant.given:

@@ -32,8 +32,9 @@ def schedule(problem: Problem, forward: bool) -> tuple[Variant, Settings]:
     streams = s.cached_stripes < STRIPES and not (family == "transposed" and problem.add)
 
     read = problem.dtype.itemsize * (1 if forward and not problem.add else 2)
+    in_registers = False
     if family == "rows":
-        cuts.cut_rows(s, problem, read, forward, streams)
+        in_registers = cuts.cut_rows(s, problem, read, forward, streams)
     elif family == "planes":
         cuts.cut_planes(s, read, forward)
     elif family == "transposed":
@@ -41,14 +42,8 @@ def schedule(problem: Problem, forward: bool) -> tuple[Variant, Settings]:
     else:
         cuts.cut_columns(s, problem, read)
     s.work = _work(s, problem.layout, family)
-    in_registers = family == "rows" and s.parts == 1
     s.units = ceiling(s.batch, s.examples) * s.tiles
     s.samples = s.sample_step > 0 or (problem.layout.statistic_size <= _FEW and family != "rows")
-    # Runs can pass the cache together only if they are aligned alike.
-    pitch = s.fold * s.groups * s.depth * s.inner * problem.dtype.itemsize
-    if streams and pitch % LINE and pitch >= LONG_STREAM:
-        s.write_bunched = False
-        s.sum_bunched &= not in_registers
 
     sums_parameters = not forward and max(s.weight_code, s.bias_code) >= 0
     _deal_slots(s, problem, family, sums_parameters)

@@ -189,7 +189,7 @@ class Transposed(Unit):
             bunch.write(lambda run, at, value: value, self._flat(self._length).row(bunch.first))
 
     def _copy_in(self, which: int, read: Callable[..., Value]) -> None:
-        for bunch in self._bunches(lambda _: None):
+        for bunch in self._bunches(Bunch.skip):
             (run,) = bunch.runs
             for at in vectors(bunch.length):
                 self._flat(self._length).row(bunch.first)[at.whole] = read(run, at)
