@@ -152,7 +152,7 @@ class Across(Columns):
 
     def _parameter(self, bunch: Bunch, row: int) -> Any:
         source = self.weight if row == WEIGHT else self.bias
-        return [source.starting(bunch.first + index)[0] for index in range(len(bunch.runs))]
+        return [source.starting(bunch.first)[index] for index in range(len(bunch.runs))]
 
     def sum_gradients(self, part: Value) -> None:
         """Sum g and g * h down the columns, and dy and dy * h along each row."""

@@ -50,6 +50,10 @@ def cut_rows(s: Settings, problem: Problem, read: int, forward: bool, streams: b
         s.write_bunched = (forward or streams) and not alone
         s.write_ahead = s.examples * s.depth if row < L2 / 8 else 1024
         return False
+    if forward and problem.dtype.itemsize == 2 and s.depth < _SHORT and not streams:
+        # Converting fills the window in which the core would overlap one bunch with the next.
+        s.write_ahead = s.examples * s.depth
+        return False
     # Backward takes rows alone if they fit the first cache along with the parameters' sums.
     s.sum_bunched = not alone and (forward or s.depth < _SHORT or 3 * row > L1)
     s.write_ahead = max(bunch_size(problem.compute) * s.depth, 2048 * streams)

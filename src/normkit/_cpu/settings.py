@@ -43,7 +43,7 @@ class Variant(NamedTuple):
     def prefetches(self) -> bool:
         """Whether the loops that write ask for what comes next."""
         streams = self.streams and self.family != "transposed"
-        return streams or (self.in_registers and self.forward)
+        return streams or (self.family == "rows" and self.forward)
 
 
 @dataclass
