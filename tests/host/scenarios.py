@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 import threading
+import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import numba
@@ -113,6 +114,32 @@ def interrupts():
             while not lost:
                 nk.batch_norm(X)
     assert not lost
+
+
+def at_the_recursion_limit():
+    """The call is tried at each depth, so that each of its steps is once the one that fails."""
+
+    def descend():
+        try:
+            return descend()
+        except RecursionError:
+            return nk.layer_norm(X)
+
+    import normkit as nk
+
+    expected = nk.layer_norm(X)
+    np.testing.assert_array_equal(descend(), expected)
+
+
+def under_a_fake_clock():
+    """As freezegun's, which takes the real one's place in every module."""
+    import normkit  # noqa: F401
+
+    real = time.perf_counter
+    for module in list(sys.modules.values()):
+        if getattr(module, "__dict__", {}).get("perf_counter") is real:
+            module.perf_counter = lambda: 0.0
+    normalize()
 
 
 class Normalized:

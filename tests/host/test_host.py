@@ -39,6 +39,7 @@ def python(*arguments, **environment):
         ("thread_cap", "omp"),
         ("thread_cap_on_numbas_layer", "omp"),
         ("interrupts", "omp"),
+        ("at_the_recursion_limit", "omp"),
     ],
 )
 def test_scenario(scenario, layer):
@@ -48,6 +49,11 @@ def test_scenario(scenario, layer):
     threads = "8" if scenario.startswith("thread_cap") else "2"
     output = python(script, scenario, NUMBA_THREADING_LAYER=layer, NUMBA_NUM_THREADS=threads)
     assert output == "unharmed"
+
+
+def test_a_first_compile_under_a_fake_clock(tmp_path):
+    script = Path(__file__).with_name("scenarios.py")
+    assert python(script, "under_a_fake_clock", NUMBA_CACHE_DIR=str(tmp_path)) == "unharmed"
 
 
 def test_an_install_where_no_cache_can_be_written(tmp_path):

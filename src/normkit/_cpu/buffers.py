@@ -170,7 +170,7 @@ def _new_array(self: Any, arguments: Objects) -> PythonObject:
 
     with when(self.take.is_(None)):
         leave(new(0, 0))
-    taken = self.take()
+    taken = self.take().or_raise()  # any call fails at the recursion limit
     found = Cell(taken.address)
     with when(taken.is_(None)):
         taken.release()

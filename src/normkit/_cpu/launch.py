@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from time import perf_counter
 from typing import Any, NamedTuple
 
 from numba.core import cgutils
@@ -15,6 +14,7 @@ from normkit._cpu.objects import (
     PythonObject,
     Record,
     api,
+    clock,
     integer,
     known,
     leave,
@@ -142,7 +142,7 @@ def _add_scratch(job: Value, new_scratch: PythonObject) -> PythonObject:
 
 
 def _now(*owned: PythonObject) -> Value:
-    time = known(perf_counter)().or_raise(*owned)
+    time = clock()().or_raise(*owned)
     seconds = time.to_float()
     time.release()
     return seconds

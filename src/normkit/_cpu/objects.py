@@ -169,6 +169,11 @@ def known(value: Any) -> PythonObject:
     return PythonObject(symbol("normkit_known")).items[_KNOWN.index(value)]
 
 
+def clock() -> PythonObject:
+    """`perf_counter`, by its place: tools that fake the time replace it under every name."""
+    return PythonObject(symbol("normkit_known")).items[len(_KNOWN) - 1]
+
+
 def integer(value: Value) -> PythonObject:
     return api("PyLong_FromLongLong", OBJECT, value)
 
