@@ -34,3 +34,14 @@ def test_arrays_that_come_back_in_another_form_are_converted():
     expected = nk.backward(case.dy, saved)
     saved.weight, saved.stats = case.weight.astype(np.float64), np.asfortranarray(saved.stats)
     np.testing.assert_equal(nk.backward(case.dy, saved), expected)
+
+
+def test_arrays_that_come_back_as_memory_maps(tmp_path):
+    """As joblib hands large arrays to its workers."""
+    case = draw(call("layer", 9, 37))
+    _, saved = nk.layer_norm_forward(case.x, case.weight)
+    expected = nk.backward(case.dy, saved)
+    for name in ("x", "weight", "stats"):
+        np.save(tmp_path / name, getattr(saved, name))
+        setattr(saved, name, np.load(tmp_path / f"{name}.npy", mmap_mode="r"))
+    np.testing.assert_equal(nk.backward(case.dy, saved), expected)

@@ -59,7 +59,7 @@ class Arrays(ABC):
 
     @abstractmethod
     def addresses(self, buffers: tuple[Array, ...]) -> tuple[Any, ...]:
-        """Each buffer's address, and 0 for None. The CPU back end also takes NumPy arrays."""
+        """Each buffer's address, and 0 for None."""
 
     def allocator(self, form: Form) -> Callable[[], Array]:
         """`empty` for one form, with whatever can be worked out beforehand."""

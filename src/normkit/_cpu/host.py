@@ -93,8 +93,8 @@ class HostArrays(Arrays):
             )
         return valid
 
-    def addresses(self, buffers: tuple[Array, ...]) -> tuple[Any, ...]:
-        return buffers
+    def addresses(self, buffers: tuple[Array, ...]) -> tuple[int, ...]:
+        return tuple([0 if buffer is None else buffer.ctypes.data for buffer in buffers])
 
     def overlap(self, first: Array, second: Array) -> bool:
         return np.may_share_memory(first, second, 1000)  # type: ignore[arg-type]

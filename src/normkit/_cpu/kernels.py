@@ -90,22 +90,14 @@ class Pass:
     def runner(self, limit: Callable[[], int] | None) -> Callable[..., None]:
         """`Kernels.forward` or `Kernels.backward`."""
         is_small = sharing(self._problem, self._settings, self._forward, 2**30).threads == 1
-        self._run = self._launcher(
-            teams=None if is_small else _Teams(self.team),
-            limit=limit,
-            on_alarm=self._on_alarm,
-            by_address=self._by_address,
-        )
-        return self._run
-
-    def _by_address(self, arrays: Arrays, buffers: tuple[Array, ...], seed: int) -> None:
-        self._run(arrays, arrays.addresses(buffers), seed)
+        teams = None if is_small else _Teams(self.team)
+        return self._launcher(teams=teams, limit=limit, on_alarm=self._on_alarm)
 
     def _on_alarm(self, arrays: Arrays, buffers: tuple[Array, ...], seed: int, alarm: int) -> None:
         self.rescue(arrays.addresses(buffers), seed, alarm)
 
     def rescue(self, addresses: tuple[Any, ...], seed: int, alarm: int) -> None:
-        run = self._launcher(teams=None, limit=None, on_alarm=lambda *a: a[-1], by_address=None)
+        run = self._launcher(teams=None, limit=None, on_alarm=lambda *a: a[-1])
         rescue(self._problem, lambda scaled: run(None, scaled, seed) or 0, addresses, alarm)
 
     def _launcher(self, **fields: Any) -> Any:
@@ -116,8 +108,13 @@ class Pass:
             threads=ctypes.addressof(THREADS),
             serial_seconds=size * _SLOWEST,
             releases_gil=size > _BRIEF,
+            addresses=_addresses,
             **fields,
         )
+
+
+def _addresses(arrays: Arrays, buffers: tuple[Array, ...]) -> tuple[int, ...]:
+    return arrays.addresses(buffers)
 
 
 class _Teams(dict[int, Team]):

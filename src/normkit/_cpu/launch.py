@@ -61,16 +61,18 @@ class Team(NamedTuple):
     serial_seconds=float,
     releases_gil=int,
     on_alarm=object,  # takes the arguments and what the kernel returned, if that is not 0
-    by_address=object,  # takes the arguments, if some buffer has no `View` or no memory
+    addresses=object,  # takes the arrays and buffers, if one of these has no `View`
 )
 def launcher(self: Any, arguments: Objects) -> PythonObject:
     """Takes the arguments of `Kernels.forward`. A buffer may also be an address."""
     job, buffers = stack(len(_NAMES) + _MOST_BUFFERS), arguments[1].items
     for index in loop(0, buffers.length):
-        address = address_of(buffers[index])
-        with when(address == -1):
-            leave(self.by_address.apply(arguments))
-        write(job, len(_NAMES) + index, address)
+        address = Cell(address_of(buffers[index]))
+        with when(address.value == -1):
+            addresses = self.addresses(arguments[0], arguments[1]).or_raise()
+            address.value = addresses.items[index].to_integer()
+            addresses.release()
+        write(job, len(_NAMES) + index, address.value)
 
     threads, timed = Record(ThreadState, self.threads), ~self.teams.is_(None)
     chosen, start = Cell(self.serial.address), Cell(constant(0.0, F64))
