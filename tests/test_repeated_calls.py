@@ -14,6 +14,8 @@ import torch
 
 import normkit as nk
 import normkit.torch as nkt
+from normkit._cpu.kernels import Pass
+from normkit._operation import Operation
 
 rng = np.random.default_rng(0)
 X = rng.standard_normal((4, 6, 3), np.float32)
@@ -196,8 +198,34 @@ def test_nothing_holds_a_calls_arrays(put):
     assert [reference() for reference in references] == [None] * 5
 
 
+@eager_libraries
+def test_a_plan_that_was_forgotten_needs_no_garbage_collector(put, monkeypatch):
+    """Training loops often switch that off."""
+    monkeypatch.setattr("normkit._native.memo.MOST_CACHED", 3)
+    batch = rng.standard_normal((1100, 3), np.float32)
+
+    def run(rows):
+        x = put(batch[:rows])
+        y, saved = nk.layer_norm_forward(x, mask=put(np.ones(2 * rows, bool))[::2])
+        nk.backward(y, saved)
+        nk.moments(x, 0)
+
+    def census():
+        return sum(type(each) in (Operation, Pass) for each in gc.get_objects())
+
+    gc.disable()
+    try:
+        for rows in range(2, 1100):
+            run(rows)
+            if rows == 1050:  # all caches are full
+                before = census()
+        assert census() < before + 100
+    finally:
+        gc.enable()
+
+
 def test_threads_get_their_own_results_while_plans_come_and_go(monkeypatch):
-    monkeypatch.setattr("normkit._native.memo._MOST_CACHED", 3)
+    monkeypatch.setattr("normkit._native.memo.MOST_CACHED", 3)
     batch = rng.standard_normal((1200, 64), np.float32)
     y, saved = nk.layer_norm_forward(batch)
     dx = nk.backward(batch, saved).x

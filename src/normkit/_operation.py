@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 import secrets
+import weakref
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -16,7 +17,7 @@ from normkit._arrays import Arrays, Form
 from normkit._backend import Array, Kernels, Problem
 from normkit._layout import dense, fits, memory_order
 from normkit._moments import Moments
-from normkit._native.memo import Memo, key_function, remember
+from normkit._native.memo import MOST_CACHED, Memo, key_function, remember
 from normkit._native.program import Compiled, Program
 from normkit._plan import INPUTS, MASK, Norm, Plan, make_plan, plain
 
@@ -97,16 +98,19 @@ class _Stage:
 
 
 class Operation:
-    """A plan, bound to one library and device. Each way to call it is written as a `Program`."""
+    """A plan, bound to one library and device. Each way to call it is written as a `Program`.
+
+    It holds nothing that refers back to it, so that it dies without the garbage collector.
+    """
 
     def __init__(self, arrays: Arrays, plan: Plan) -> None:
         self.arrays, self.plan = arrays, plan
         self._stages = {plan.work.dtype: _Stage(arrays, plan.problem, plan.work)}
-        self._programs: dict[Hashable, Compiled] = {}
+        self._backward_programs: dict[Hashable, Compiled] = {}
         self._fitting_outs: dict[Hashable, bool] = {}
         self._new_count: Any = None
         # It takes what is wanted, (dy, dtotal, x, weight, mask, stats, means), and the seed.
-        self.gradients = Memo(self._check_and_differentiate)
+        self.gradients = Memo(partial(Operation._check_and_differentiate, weakref.proxy(self)))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Operation, (self.arrays, self.plan)
@@ -120,15 +124,12 @@ class Operation:
         target, usable = self.target(out, inputs, keep)
         return self.forward_program(keep, seed is not None, usable)((*inputs, target, out), seed)
 
+    @lru_cache(MOST_CACHED)  # noqa: B019
     def forward_program(self, keep: bool, seeded: bool, usable: bool | None = None) -> Compiled:
         """It takes the inputs and the seed.
 
         Unless `usable` is None, what `target` gave and `out` itself follow the inputs.
         """
-        key = keep, seeded, usable
-        return self._programs.get(key) or self._programs.setdefault(key, self._forward(*key))
-
-    def _forward(self, keep: bool, seeded: bool, usable: bool | None) -> Compiled:
         plan, stage = self.plan, self._stages[self.plan.work.dtype]
         p = Program(len(INPUTS) + 2 * (usable is not None))
         inputs, outs = p.arrays[: len(INPUTS)], p.arrays[len(INPUTS) :]
@@ -157,14 +158,13 @@ class Operation:
     def moments(self, inputs: tuple[Array, ...]) -> Moments:
         return self.moments_program()(inputs, None)
 
+    @lru_cache(MOST_CACHED)  # noqa: B019
     def moments_program(self) -> Compiled:
-        if "moments" not in self._programs:
-            p, kernels = Program(len(INPUTS)), self._stages[self.plan.work.dtype].kernels
-            fields = self._new(p, self.plan.moments)
-            buffers = (*self._staged(p, p.arrays), None, None, None, fields)
-            p.call(kernels.forward, self.arrays, buffers, 0)
-            self._programs["moments"] = p.returning(p.call(self.unpack_moments, fields))
-        return self._programs["moments"]
+        p, kernels = Program(len(INPUTS)), self._stages[self.plan.work.dtype].kernels
+        fields = self._new(p, self.plan.moments)
+        buffers = (*self._staged(p, p.arrays), None, None, None, fields)
+        p.call(kernels.forward, self.arrays, buffers, 0)
+        return p.returning(p.call(self.unpack_moments, fields))
 
     def unpack_moments(self, fields: Array) -> Moments:
         count, mean, rest, var = (self.arrays.field(fields, field) for field in range(4))
@@ -196,13 +196,13 @@ class Operation:
         self, wanted: Wanted, given: tuple[Any, ...], seed: int
     ) -> Gradients:
         # The saved arrays are part of the key, as their owner may have changed their form since.
-        arrays, (dy, dtotal, *others) = self.arrays, given
-        program = self._programs.get((wanted, arrays.fingerprint(given)))
+        arrays, programs, (dy, dtotal, *others) = self.arrays, self._backward_programs, given
+        program = programs.get((wanted, arrays.fingerprint(given)))
         if program is None:
             given = *self._accept_gradients(dy, dtotal), *others
             key = wanted, arrays.fingerprint(given)
-            program = self._programs.get(key) or self._backward(wanted, given)
-            remember(self._programs, key[1] and key, program)
+            program = programs.get(key) or self._backward(wanted, given)
+            remember(programs, key[1] and key, program)
         self.gradients.teach(program, wanted, given, seed)
         return program(given, seed)
 
@@ -311,7 +311,8 @@ class Operation:
     def _staged_mask(self, p: Program, mask: Any) -> Any:
         if not self.plan.copied[MASK]:
             return mask
-        return self._copy(p, p.call(self.ranked, mask), self.plan.forms[MASK])
+        ranked = p.call(self.arrays.reshape, mask, self.plan.mask_shape)
+        return self._copy(p, ranked, self.plan.forms[MASK])
 
     def _as(self, p: Program, array: Any, own: Form | None, form: Form | None) -> Any:
         """An array of the form `own` in another, copied only if it must be."""

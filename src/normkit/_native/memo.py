@@ -34,7 +34,7 @@ from normkit._cpu.views import View
 from normkit._native.library import builtin
 from normkit._native.program import Compiled
 
-_MOST_CACHED = 1024  # a plan and its kernels' settings take about 10 KB
+MOST_CACHED = 1024  # a plan and its kernels' settings take about 10 KB
 _MOST_OPTIONS = 96  # with the items of tuples
 _MOST_BYTES = 4096
 _CONSTANTS = None, False, True
@@ -44,7 +44,7 @@ _KINDS = *_CONSTANTS, int, str, float, *NUMPY_NUMBERS, tuple
 def remember(cache: dict[Any, Any], key: Hashable | None, value: Any) -> None:
     """A key of None stands for what has none."""
     if key is not None:
-        if len(cache) >= _MOST_CACHED:
+        if len(cache) >= MOST_CACHED:
             cache.clear()
         cache[key] = value
 
