@@ -135,15 +135,20 @@ def test_tensors_may_overlap_without_sharing_a_storage():
     assert torch.equal(nk.layer_norm(x, out=across), expected)
 
 
-def test_a_tensor_whose_storage_was_freed_is_refused():
-    layer = nkt.BatchNorm1d(6)
-    for name in ("running_var", "weight"):
-        layer(torch.tensor(X))
-        storage = getattr(layer, name).untyped_storage()
-        storage.resize_(0)
+@pytest.mark.parametrize("offset", [0, 5000])
+@pytest.mark.parametrize("name", ["running_var", "weight"])
+def test_a_tensor_whose_storage_was_freed_is_refused(name, offset):
+    """Sharded training frees a flat buffer, of which the parameters are views."""
+    layer, flat, x = nkt.BatchNorm1d(6), torch.ones(offset + 6), torch.tensor(X)
+    getattr(layer, name).data = flat[offset:]
+    layer(x).sum().backward()
+    y = layer(x)
+    flat.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="freed"):
+        layer(x)
+    if name == "weight":
         with pytest.raises(ValueError, match="freed"):
-            layer(torch.tensor(X))
-        storage.resize_(24).fill_(0)
+            y.sum().backward()
 
 
 def every_way(put, rows):

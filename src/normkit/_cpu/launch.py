@@ -120,7 +120,7 @@ def address_of(buffer: PythonObject) -> Value:
                 address.value = buffer.to_integer()
             else:
                 view = View(buffer)
-                address.value = where(view.data != 0, view.data, -1)
+                address.value = where(view.found, view.data, -1)
     return address.value
 
 

@@ -32,8 +32,16 @@ ALIGNED, WRITEABLE = 0x100, 0x400
 _DLTensor = structure(data=int, device=int, rank_and_dtype=int, shape=int, strides=int, offset=int)
 _DLTENSOR_FROM_OBJECT = 5
 
+# A view of freed memory has its offset for an address. Real addresses are seldom this low.
+_MOST_OFFSET = 2**36
+
 _Tensors = structure(
-    tensor=int, parameter=int, describe=int, is_negated=object, requires_grad=object
+    tensor=int,
+    parameter=int,
+    describe=int,
+    is_negated=object,
+    requires_grad=object,
+    storage_offset=object,
 )
 _tensors = forever(_Tensors())
 binding.add_symbol("normkit_tensors", ctypes.addressof(_tensors))
@@ -51,7 +59,7 @@ def admit_tensors(tensor: Any, parameter: type) -> None:
     """From now on, objects of exactly these two types have a `View`."""
     exchange = function_table(tensor.__dlpack_c_exchange_api__, b"dlpack_exchange_api")
     _tensors.describe, _tensors.is_negated = exchange[_DLTENSOR_FROM_OBJECT], tensor.is_neg
-    _tensors.requires_grad = "requires_grad"
+    _tensors.requires_grad, _tensors.storage_offset = "requires_grad", tensor.storage_offset
     _tensors.tensor, _tensors.parameter = id(tensor), id(parameter)
 
 
@@ -64,6 +72,15 @@ def _is_true(answer: PythonObject) -> Value:
     true = answer.or_raise().is_(True)
     answer.release()
     return true.to(I64)
+
+
+def _lacks_memory(tensor: PythonObject, own: Record, tensors: Record) -> Value:
+    data, lacks = own.data + own.offset, Cell(0)
+    with when(data < _MOST_OFFSET):
+        offset, bits = tensors.storage_offset(tensor).or_raise(), own.rank_and_dtype >> 40 & 0xFF
+        lacks.value = (data <= offset.to_integer() * (bits >> 3)).to(I64)
+        offset.release()
+    return lacks.value
 
 
 class View:
@@ -94,7 +111,7 @@ class View:
         self._fill(data, read(array, _RANK).to(I32).to(I64), shape, strides, traits)
 
     def _read_tensor(self, tensor: PythonObject, tensors: Record, exact: bool) -> None:
-        flags = constant(4)  # no NumPy array has it
+        flags = constant(16)  # no NumPy array has it
         if exact:
             flags |= _is_true(tensors.is_negated(tensor)) << 1
             flags |= _is_true(api("PyObject_GetAttr", OBJECT, tensor, tensors.requires_grad))
@@ -103,7 +120,8 @@ class View:
             if described:
                 own = Record(_DLTensor, address)
                 device = own.device.to(I8).to(I64) | (own.device >> 32).to(I16).to(I64) << 8
-                flags |= (own.data == 0).to(I64) << 3
+                if exact:
+                    flags |= _lacks_memory(tensor, own, tensors) << 3
                 traits = own.rank_and_dtype >> 32 | device << 32 | flags << 56
                 rank = own.rank_and_dtype.to(I32).to(I64)
                 self._fill(own.data + own.offset, rank, own.shape, own.strides, traits)

@@ -16,7 +16,7 @@ from normkit._native.memo import Memo
 from normkit._native.program import Compiled
 from normkit._running import advance, cpu_program, over_examples
 from normkit.torch._context import direct, watched
-from normkit.torch._tensors import ARRAYS, NUMPY_DTYPES, check_tensor
+from normkit.torch._tensors import ARRAYS, NUMPY_DTYPES, check_memory, check_tensor
 
 _WIDE, _HALVES = (torch.float32, torch.float64), (torch.float16, torch.bfloat16)
 _NO_COUNTER = np.zeros((), np.int64)  # written to, and never read
@@ -60,10 +60,12 @@ def _update_unwatched(buffers: tuple[Any, ...], momentum: Any) -> None:
         update(fields, mean, var, batches, momentum)
         return
     arrays, dtype = ARRAYS[fields.device], NUMPY_DTYPES[mean.dtype]
-    addresses = arrays.addresses(buffers)  # which also refuses a tensor without memory
+    for buffer in buffers:
+        if buffer is not None:
+            check_memory(buffer)
     if fields.is_cuda:
         kernel = _cuda.running_kernel(dtype, arrays.device.index)
-        kernel(addresses, mean.numel(), momentum, True, arrays.stream())
+        kernel(arrays.addresses(buffers), mean.numel(), momentum, True, arrays.stream())
         return
     program = cpu_program(dtype, fields.shape, True, momentum is None)
     if batches is None:

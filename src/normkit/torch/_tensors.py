@@ -97,6 +97,7 @@ class TensorArrays(Arrays):
         return key_function()(values, None)
 
     def form(self, array: Tensor) -> Form:
+        check_memory(array)
         return form_of(array)
 
     def allocator(self, form: Form) -> Callable[[], Tensor]:
@@ -120,7 +121,7 @@ class TensorArrays(Arrays):
         return valid
 
     def addresses(self, buffers: tuple[Any, ...]) -> tuple[int, ...]:
-        return tuple([0 if t is None else t.data_ptr() or _no_memory(t) for t in buffers])
+        return tuple([0 if t is None else t.data_ptr() for t in buffers])
 
     def overlap(self, first: Tensor, second: Tensor) -> bool:
         """Most tensors are told apart by their storages, which is quicker."""
@@ -135,11 +136,12 @@ class TensorArrays(Arrays):
         return torch._C._cuda_getCurrentRawStream(self.device.index)
 
 
-def _no_memory(tensor: Tensor) -> int:
-    """Kernels would take address 0 for an absent array."""
-    raise ValueError(
-        f"got a tensor of shape {tuple(tensor.shape)} whose storage was freed: expected data"
-    )
+def check_memory(tensor: Tensor) -> None:
+    """Once for each fingerprint, which tells whether a tensor has memory."""
+    if tensor.numel() and tensor.data_ptr() <= tensor.storage_offset() * tensor.element_size():
+        raise ValueError(
+            f"got a tensor of shape {tuple(tensor.shape)} whose storage was freed: expected data"
+        )
 
 
 def has_kernels(device: torch.device) -> bool:
