@@ -5,16 +5,20 @@ import pickle
 
 import numpy as np
 import pytest
+import torch
 
 import normkit as nk
 from tests.contract.cases import call, draw
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda saved: pickle.loads(pickle.dumps(saved))])
-def test_a_copy_gives_the_same_gradients(clone):
+@pytest.mark.parametrize("put", [np.array, torch.tensor], ids=["NumPy", "PyTorch"])
+def test_a_copy_gives_the_same_gradients(clone, put):
     case = draw(call("batch", 45, 37))
-    _, saved = nk.batch_norm_forward(case.x, case.weight, case.bias)
-    np.testing.assert_equal(nk.backward(case.dy, clone(saved)), nk.backward(case.dy, saved))
+    _, saved = nk.batch_norm_forward(put(case.x), put(case.weight), put(case.bias))
+    gradients = (nk.backward(put(case.dy), each)[:3] for each in (clone(saved), saved))
+    for result, expected in zip(*gradients, strict=True):
+        np.testing.assert_array_equal(result, expected)
 
 
 @pytest.mark.parametrize("name", ["x", "weight", "mask"])

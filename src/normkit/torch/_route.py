@@ -134,6 +134,14 @@ class SavedTensors:
         self.stats, self.fields, self.direct = stats, fields, direct
         self.versions = None if is_dynamo_compiling() else self._versions()
 
+    def __getstate__(self) -> dict[str, Any]:
+        self._check_unchanged()
+        return vars(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.versions = self._versions()  # a tensor's copy counts anew
+
     def _versions(self) -> list[int | None]:
         """Autograd's counts of changes in place. Inference tensors have none."""
         x, weight, _, mask, _, mean, var, _ = self.inputs

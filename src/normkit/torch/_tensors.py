@@ -84,6 +84,9 @@ class TensorArrays(Arrays):
         super().__init__()
         self.device = device
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _arrays_on, (self.device,)
+
     def kernels(self, problem: Problem) -> Kernels:
         if self.device.type == "cuda":
             return _cuda.kernels(problem, self.device.index)
@@ -155,3 +158,7 @@ class _Devices(dict[torch.device, TensorArrays | None]):
 
 
 ARRAYS: dict[torch.device, Any] = _Devices()
+
+
+def _arrays_on(device: torch.device) -> TensorArrays:
+    return ARRAYS[device]
