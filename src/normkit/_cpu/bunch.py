@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 from normkit._cpu.formulas import Run, Statistic
 from normkit._cpu.job import Job
 from normkit._cpu.machine import LANES, LINE
-from normkit._cpu.memory import Table
+from normkit._cpu.memory import Pointer, Table
 from normkit._cpu.settings import LONG_STREAM, bunch_size
 from normkit._cpu.sums import Term, sum_runs
 from normkit._cpu.vector import (
@@ -79,8 +79,8 @@ class Bunch(NamedTuple):
     def write(self, formula: Callable[..., Value], *operands: Any) -> None:
         """Write `formula(run, at, *values)`.
 
-        An operand is a list of one value for each run, or varies along the runs: a pointer, or a
-        table of statistics.
+        An operand is a list of one value or pointer for each run, or the runs share it: a pointer,
+        or a table of statistics.
         """
         variant = self.job.variant
         for at in self._past_cache() if variant.streams else vectors(self.length):
@@ -118,7 +118,7 @@ class Bunch(NamedTuple):
 
     def _values(self, operand: Any, at: Lanes) -> list[Any]:
         if isinstance(operand, list):
-            return operand
+            return [each[at] if isinstance(each, Pointer) else each for each in operand]
         value = Statistic.read(operand, at) if isinstance(operand, Table) else operand[at]
         return [value] * len(self.runs)
 

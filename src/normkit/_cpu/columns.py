@@ -9,12 +9,10 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from llvmlite import ir
-
 from normkit._cpu import parameters
 from normkit._cpu.bunch import Bunch, bunches
 from normkit._cpu.channels import ChannelUnit
-from normkit._cpu.formulas import BIAS, ROW_BIT, WEIGHT, FoldedRun, Run, Statistic
+from normkit._cpu.formulas import BIAS, MASK_BIT, WEIGHT, Run, Statistic, SwitchedRun
 from normkit._cpu.job import Job
 from normkit._cpu.machine import LANES
 from normkit._cpu.memory import Table
@@ -23,11 +21,13 @@ from normkit._cpu.settle import SAMPLE
 from normkit._cpu.sums import Term, plus, sum_runs
 from normkit._cpu.vector import (
     F64,
+    I32,
     Cell,
     Lanes,
     Value,
     constant,
     either,
+    lane_numbers,
     loop,
     minimum,
     short_vectors,
@@ -45,12 +45,20 @@ class Columns(ChannelUnit):
         self.columns = self.groups * self.lane_span
 
     def prepare(self) -> None:
-        if self.job.variant.mask == "folded":
-            row_bits = self.lanes.row(ROW_BIT)
-            for row in loop(0, self.job.fold):
-                bit = (constant(1) << row).to(ir.IntType(8 * row_bits.dtype.itemsize))
-                for start in loop(row * self.columns, (row + 1) * self.columns, LANES):
-                    row_bits[Lanes(start)] = bit.view(row_bits.kind)
+        job, bits = self.job, self.lanes.row(MASK_BIT)
+        if job.variant.mask != "switches":
+            return
+        period, reciprocal = (
+            job.mask_period.to(I32),
+            (constant(2**16) // job.mask_period + 1).to(I32),
+        )
+        for row in loop(0, job.fold):  # each store overwrites what the last one spilled
+            for start in loop(0, self.columns, LANES):
+                place = lane_numbers() + (start % job.mask_period).to(I32)
+                place -= (place * reciprocal >> 16) * period  # vectors have no division
+                number = (place + (row * job.mask_outer).to(I32)).to(bits.integers)
+                bit = constant(1, bits.integers) << number
+                bits[Lanes(row * self.columns + start)] = bit.view(bits.kind)
 
     def measure(self, part: Value, attempt: Value) -> None:
         job = self.job
@@ -130,8 +138,9 @@ class Columns(ChannelUnit):
 
         def locate(row: Value, folded: Value) -> tuple[Run, None]:
             run = origin.shifted(row * step * row_length, row * step * job.mask_outer)
-            if job.variant.mask == "folded":
-                run = FoldedRun(run, folded, self.lanes.row(ROW_BIT))
+            if job.variant.mask == "switches":
+                switches = (folded - 1) * job.mask_outer + job.mask_period
+                run = SwitchedRun(run, switches, self.lanes.row(MASK_BIT))
             return run, None
 
         # Folding can leave a last row that is shorter.
@@ -152,7 +161,10 @@ class Across(Columns):
 
     def _parameter(self, bunch: Bunch, row: int) -> Any:
         source = self.weight if row == WEIGHT else self.bias
-        return [source.starting(bunch.first)[index] for index in range(len(bunch.runs))]
+        members, length = range(len(bunch.runs)), self.job.fold * self.columns
+        if self.job.variant.repeats_parameters:
+            return [source.starting((bunch.first + index) * length) for index in members]
+        return [source.starting(bunch.first)[index] for index in members]
 
     def sum_gradients(self, part: Value) -> None:
         """Sum g and g * h down the columns, and dy and dy * h along each row."""

@@ -9,7 +9,7 @@ import math
 
 from normkit._backend import Problem
 from normkit._cpu.machine import L1, L2, LANES, LINE
-from normkit._cpu.settings import CHAIN, LONG_STREAM, SAMPLES, Settings, bunch_size
+from normkit._cpu.settings import CHAIN, LONG_STREAM, SAMPLES, SWITCHES, Settings, bunch_size
 
 SEGMENT = 16384  # elements in a part of a long row; an absent parameter is a constant this long
 PART = 32768  # elements that are worth a part or a slot of their own
@@ -81,7 +81,7 @@ def cut_planes(s: Settings, read: int, forward: bool) -> None:
     s.sum_bunched = s.inner * s.join < _SHORT
 
 
-def cut_columns(s: Settings, problem: Problem, read: int) -> None:
+def cut_columns(s: Settings, problem: Problem, read: int, forward: bool) -> None:
     span = s.depth * s.inner
     width = s.groups * span
     strip = next((n for n in _STRIPS if s.outer * n * read <= L2 / 2), _STRIPS[0])
@@ -92,8 +92,13 @@ def cut_columns(s: Settings, problem: Problem, read: int) -> None:
     if s.tile * span > 2 * strip:
         s.tile = ceiling(s.groups, s.tiles)
     s.tiles, s.sums = ceiling(s.groups, s.tile), s.tile * span
-    if s.tiles == 1 and not problem.layout.weight_on_outer:
+    s.mask_period = width if s.mask_channel else s.inner if s.mask_inner else 1
+    # Folded rows with different weights need each repeated, which backward would have to undo.
+    across = problem.layout.weight_on_outer
+    if s.tiles == 1 and (not across or (forward and width < LANES and s.outer * width <= 2 * PART)):
         s.fold = _fold(s, problem, width)
+    if across and s.fold > 1:
+        s.repeats, s.aligns_parameters = width, True
     if s.tiles == s.fold == s.inner == 1:  # small examples share what a unit costs
         s.examples = min(s.batch, max(min(L1 // 2 // (s.outer * width * read), 256 // width), 1))
         s.sums *= s.examples
@@ -119,11 +124,12 @@ def _fold(s: Settings, problem: Problem, width: int) -> int:
     whole = max(LANES, LINE // itemsize)
     fold = whole // math.gcd(width, whole)
     fold *= max(min(_STRIPS[-2] // (width * fold), s.outer // (64 * fold)), 1)
-    if problem.mask is not None and not s.mask_outer:
-        return 1
-    if problem.mask is not None and not (s.mask_channel or s.mask_inner):
-        # One vector holds the rows' switches. Wide rows gain more from skipping the hidden ones.
-        fold = LANES if width < 2 * LANES else 1
+    if problem.mask is not None and s.mask_outer != width:  # a run's switches must fit a word
+        skips = s.mask_period == 1 and width >= 2 * LANES  # wide rows gain more if they are hidden
+        if skips or s.mask_period > SWITCHES:
+            return 1
+        if s.mask_outer:
+            fold = min(fold, power_of_two(SWITCHES / s.mask_period, SWITCHES))
     return fold if width * fold * itemsize <= 4096 and s.outer >= 16 * fold else 1
 
 

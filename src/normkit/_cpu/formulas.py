@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from llvmlite import ir
-
 from normkit import _dropout
 from normkit._cpu.job import Job
 from normkit._cpu.machine import LANES, LINE
 from normkit._cpu.memory import Pointer, Table
-from normkit._cpu.settings import STRIPES, TABLE_ROWS
+from normkit._cpu.settings import STRIPES, SWITCHES, TABLE_ROWS
 from normkit._cpu.sums import Term
 from normkit._cpu.vector import (
     I32,
@@ -56,7 +54,7 @@ class Statistic(NamedTuple):
         return fma(self.deviation(x), self.rstd, self.offset)
 
 
-SCALE, PIVOT, RSTD, OFFSET, COUNT, MEAN_G, MEAN_GH, WEIGHT, BIAS, ROW_BIT = range(TABLE_ROWS)
+SCALE, PIVOT, RSTD, OFFSET, COUNT, MEAN_G, MEAN_GH, WEIGHT, BIAS, MASK_BIT = range(TABLE_ROWS)
 _STRIPE_BITS = 14
 
 
@@ -70,7 +68,7 @@ class Run:
     def __init__(self, job: Job, start: Value, mask_start: Value | None) -> None:
         """Without a `mask_start`, the mask is left to the caller."""
         kind = "none" if mask_start is None else job.variant.mask
-        self.masks_elements, self.may_be_hidden = kind in ("elements", "folded"), kind == "runs"
+        self.masks_elements, self.may_be_hidden = kind in ("elements", "switches"), kind == "runs"
         self.job, self.start, self.mask_start = (
             job,
             start,
@@ -169,17 +167,17 @@ class Run:
             (source + ahead + self.start).prefetch(at, level=2 if job.variant.streams else 1)
 
 
-class FoldedRun(Run):
-    """A few rows end to end, under a mask that is constant along each."""
+class SwitchedRun(Run):
+    """A run whose mask has so few values that they fit the bits of one word."""
 
-    def __init__(self, run: Run, rows: Value, row_bits: Pointer) -> None:
-        """`row_bits` has 2**n in the lanes of row n."""
+    def __init__(self, run: Run, switches: Value, bits: Pointer) -> None:
+        """`bits` has 2**n in the lanes that the mask's value n applies to."""
         super().__init__(run.job, run.start, run.mask_start)
-        self._visible = lane_bits(self.mask[first_lanes(constant(0), rows)] != 0)
-        self._row_bits = row_bits
+        self._visible = lane_bits(self.mask[first_lanes(constant(0), switches, SWITCHES)] != 0)
+        self._bits = bits
 
     def valid(self, at: Lanes) -> Value:
-        bits = self._row_bits[at].view(ir.IntType(8 * self._row_bits.dtype.itemsize))
+        bits = self._bits[at].view(self._bits.integers)
         return (bits & self._visible.to(bits.kind)) != 0
 
 

@@ -63,6 +63,11 @@ class Pointer:
         return Value(builder().ptrtoint(self._base, I64))
 
     @property
+    def integers(self) -> ir.IntType:
+        """The type that has as many bits as an element."""
+        return ir.IntType(8 * self.dtype.itemsize)
+
+    @property
     def present(self) -> Value:
         return self.address != 0
 
@@ -72,7 +77,7 @@ class Pointer:
     def __getitem__(self, at: Any) -> Value:
         place, size = self._place(at), self.dtype.itemsize
         if isinstance(at, Lanes) and at.active is not None:
-            kind = ir.VectorType(self._stored, LANES)
+            kind = ir.VectorType(self._stored, at.width)
             name = f"llvm.masked.load.{type_name(kind)}.p0"
             raw = Value(call(name, kind, place, I32(size), at.active.ir, kind(None)))
             if raw.is_float:

@@ -15,6 +15,7 @@ from normkit._cpu.vector import (
     Value,
     any_lane,
     either,
+    first_lanes,
     loop,
     minimum,
     vectors,
@@ -70,6 +71,17 @@ def convert(job: Job) -> None:
             if source.dtype.itemsize <= compute.itemsize:
                 for at in vectors(where(_copied(job, code), job.channels, 0)):
                     Pointer.at(copy, compute)[at] = source[at]
+        if job.variant.repeats_parameters:
+            _repeat_in_place(
+                Pointer.at(copy, compute), where(code < 0, 0, job.channels), job.repeats
+            )
+
+
+def _repeat_in_place(values: Pointer, count: Value, repeats: Value) -> None:
+    """Up to a vector of each value. Going backwards, none is overwritten before it is read."""
+    for done in loop(0, count):
+        index = count - 1 - done
+        values[first_lanes(index * repeats, repeats)] = values[index]
 
 
 def wanted(job: Job) -> Value:

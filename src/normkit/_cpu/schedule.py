@@ -15,7 +15,15 @@ from normkit._backend import FLOAT64, FLOAT_NAMES, MOMENT_FIELDS, Layout, Proble
 from normkit._cpu import cuts
 from normkit._cpu.cuts import ceiling, padded, power_of_two
 from normkit._cpu.machine import L1, LANES, LAST_LEVEL, LINE
-from normkit._cpu.settings import CHAIN, LONG_STREAM, STRIPES, TABLE_ROWS, Settings, Variant
+from normkit._cpu.settings import (
+    CHAIN,
+    LONG_STREAM,
+    STRIPES,
+    SWITCHES,
+    TABLE_ROWS,
+    Settings,
+    Variant,
+)
 
 NARROW = 16  # shorter runs are transposed
 _SMALL = 512  # elements that an example may have to be transposed
@@ -40,8 +48,13 @@ def schedule(problem: Problem, forward: bool) -> tuple[Variant, Settings]:
     elif family == "transposed":
         cuts.cut_transposed(s, problem)
     else:
-        cuts.cut_columns(s, problem, read)
-    s.work = _work(s, problem.layout, family)
+        cuts.cut_columns(s, problem, read, forward)
+    # A run takes whole vectors and one more to start, and a statistic about two.
+    runs = {"rows": s.depth, "planes": s.inner, "transposed": LANES * LINE}
+    run = runs.get(family, s.fold * s.sums // s.examples)
+    s.work = problem.layout.size * (padded(run) + LANES) // run * (1 + (family == "transposed"))
+    s.work += 2 * LANES * problem.layout.statistics
+    streams &= run * problem.dtype.itemsize >= LINE
     s.units = ceiling(s.batch, s.examples) * s.tiles
     s.samples = s.sample_step > 0 or (problem.layout.statistic_size <= _FEW and family != "rows")
 
@@ -49,9 +62,8 @@ def schedule(problem: Problem, forward: bool) -> tuple[Variant, Settings]:
     _deal_slots(s, problem, family, sums_parameters)
     _lay_out_scratch(s, problem, family, sums_parameters)
     options = _mask_kind(s, problem, family), problem.add, problem.given is not None
-    return Variant(
-        family, forward, problem.dtype, problem.compute, *options, streams, in_registers
-    ), s
+    ways = streams, in_registers, s.repeats > 1
+    return Variant(family, forward, problem.dtype, problem.compute, *options, *ways), s
 
 
 def _as_rows(problem: Problem) -> Problem:
@@ -99,8 +111,9 @@ def _choose_family(problem: Problem, s: Settings) -> str:
     run = s.inner * problem.dtype.itemsize
     ragged = s.cached_stripes == 0 and run % LINE and run < LONG_STREAM
     short = s.outer >= s.inner // 2 + 2 and (s.inner < 2 * LANES or ragged)
-    dense_mask = s.mask_inner and (s.mask_channel or s.channels == 1)
-    return "columns" if short and (dense_mask or not (s.mask_channel or s.mask_inner)) else "planes"
+    # Columns take a mask that is constant along a row, dense, or has a few values for any channel.
+    fits = bool(s.mask_inner) if s.mask_channel else not s.mask_inner or s.inner <= SWITCHES
+    return "columns" if short and (fits or s.channels == 1) else "planes"
 
 
 def _is_small(problem: Problem) -> bool:
@@ -118,21 +131,17 @@ def _is_small(problem: Problem) -> bool:
     return outer * width <= _SMALL and (width < NARROW or (outer <= 4 and depth > 1))
 
 
-def _work(s: Settings, layout: Layout, family: str) -> int:
-    """A run takes whole vectors and one more to start, and a statistic about two."""
-    runs = {"rows": s.depth, "planes": s.inner, "transposed": LANES}
-    run = runs.get(family, s.fold * s.sums // s.examples)
-    return layout.size // run * (padded(run) + LANES) + 2 * LANES * layout.statistics
-
-
 def _mask_kind(s: Settings, problem: Problem, family: str) -> str:
     if problem.mask is None:
         return "none"
     if family == "transposed" and not problem.add:  # it copies any mask for each element
         return "elements"
-    if s.mask_inner or (s.mask_channel and family != "planes"):
-        return "elements"
-    return "folded" if s.fold > 1 else "runs"
+    if family in ("columns", "across"):
+        if s.fold == s.mask_period == 1:
+            return "runs"
+        dense = s.mask_period == s.groups * s.depth * s.inner and (s.fold == 1 or s.mask_outer)
+        return "elements" if dense else "switches"
+    return "elements" if s.mask_inner or (s.mask_channel and family != "planes") else "runs"
 
 
 def _deal_slots(s: Settings, problem: Problem, family: str, sums_parameters: bool) -> None:
@@ -162,7 +171,9 @@ def _lay_out_scratch(s: Settings, problem: Problem, family: str, sums_parameters
 
     def copy_of(code: int) -> int:
         converted = FLOAT_NAMES[code] != problem.compute.name
-        return place(s.channels * real * (code >= 0 and (converted or s.aligns_parameters)))
+        return place(
+            s.channels * s.repeats * real * (code >= 0 and (converted or s.aligns_parameters))
+        )
 
     s.weight_copy, s.bias_copy = copy_of(s.weight_code), copy_of(s.bias_code)
     s.slot_pitch = padded(s.channels)

@@ -12,6 +12,7 @@ from normkit._cpu.machine import LINE, VECTOR_REGISTERS
 CHAIN = 16  # terms that may be added in a row in the compute type
 SAMPLES = 32  # rows or places that give the first pivot, where a second pass would be dear
 TABLE_ROWS = 10
+SWITCHES = 32  # the most values of a mask that fit a word
 STRIPES = 8  # a result's memory is dealt into these, of which some may be written past the cache
 LONG_STREAM = 2048  # bytes of a run that is worth writing past the cache, even with ragged ends
 
@@ -27,17 +28,18 @@ class Variant(NamedTuple):
     forward: bool
     dtype: np.dtype
     compute: np.dtype
-    # "none"; "runs" if the mask is a switch for each run; "folded" if it is one for each of the
-    # rows that make a run; or "elements".
+    # "none"; "runs" if the mask is constant along a run; "switches" if a run's elements share a few
+    # of its values; or "elements".
     mask: str
     add: bool
     given: bool
     streams: bool  # the arrays exceed the caches
     in_registers: bool  # rows go through both passes one bunch at a time
+    repeats_parameters: bool
 
     @property
     def masks_elements(self) -> bool:
-        return self.mask in ("folded", "elements")
+        return self.mask in ("switches", "elements")
 
     @property
     def prefetches(self) -> bool:
@@ -71,6 +73,7 @@ class Settings:
     bias_code: int = -1
     given_code: int = -1
     aligns_parameters: int = 0  # they are read so often that a copy is worth it
+    repeats: int = 1  # of each value in that copy, where folded rows have different weights
 
     work: int = 0  # so many elements in long runs would take as long
     examples: int = 1  # in a unit
@@ -79,6 +82,7 @@ class Settings:
     sums: int = 1  # sums of each kind in a unit
     join: int = 1  # channels or pieces that forward sums as one
     fold: int = 1  # rows that the column family treats as one
+    mask_period: int = 1  # columns after which the column family's switches repeat
     parts: int = 1
     part_rows: int = 1  # the size of a part along the outer axis ...
     part_length: int = 1  # ... and along a run

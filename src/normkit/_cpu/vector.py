@@ -236,8 +236,8 @@ def transposed(rows: list[Value]) -> list[Value]:
     return [pick(half, c, c + 1, c + 4, c + 5) for half in halves for c in (0, 2)]
 
 
-def lane_numbers() -> Value:
-    return Value(ir.VectorType(I32, LANES)(list(range(LANES))))
+def lane_numbers(width: int = LANES) -> Value:
+    return Value(ir.VectorType(I32, width)(list(range(width))))
 
 
 class Cell:
@@ -317,8 +317,8 @@ class Lanes(NamedTuple):
         return Lanes(self.start, width=self.width)
 
 
-def first_lanes(start: Value, count: Value) -> Lanes:
-    return Lanes(start, lane_numbers() < count.to(I32))
+def first_lanes(start: Value, count: Value, width: int = LANES) -> Lanes:
+    return Lanes(start, lane_numbers(width) < count.to(I32), width)
 
 
 def vectors(length: Value, past_cache: Value | None = None) -> Iterator[Lanes]:
