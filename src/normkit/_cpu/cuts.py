@@ -50,7 +50,7 @@ def cut_rows(s: Settings, problem: Problem, read: int, forward: bool, streams: b
         s.write_bunched = (forward or streams) and not alone
         s.write_ahead = s.examples * s.depth if row < L2 / 8 else 1024
         return False
-    if forward and problem.dtype.itemsize == 2 and s.depth < _SHORT and not streams:
+    if forward and problem.dtype.itemsize == 2 and s.depth < _SHORT:
         # Converting fills the window in which the core would overlap one bunch with the next.
         s.write_ahead = s.examples * s.depth
         return False
@@ -85,7 +85,9 @@ def cut_columns(s: Settings, problem: Problem, read: int, forward: bool) -> None
     span = s.depth * s.inner
     width = s.groups * span
     strip = next((n for n in _STRIPS if s.outer * n * read <= L2 / 2), _STRIPS[0])
-    if s.outer * width * read <= L2:  # threads on narrow strips of cached rows steal lines
+    # Threads on narrow strips of cached rows steal each other's lines. Beside a few rows, the
+    # tables of wide strips would be most of what the cache holds.
+    if s.outer * width * read <= L2 or s.outer < 64:
         strip = _STRIPS[1]
     s.tiles = ceiling(s.groups, max(strip // span, 1))
     s.tile = min(s.groups, padded(ceiling(s.groups, s.tiles), LANES // math.gcd(span, LANES)))

@@ -189,10 +189,11 @@ class AddedRun(Run):
     """
 
     def __init__(
-        self, job: Job, start: Value, mask_start: Value, row: Value, column: Value
+        self, job: Job, start: Value, mask_start: Value | None, row: Value, column: Value
     ) -> None:
         super().__init__(job, start, mask_start)
         self.column = column
+        self._recomputes = job.variant.streams and job.variant.family == "rows"
         self.key = _dropout.scramble(job.seed_key + row)
 
     def to_sum(self, at: Lanes) -> Value:
@@ -201,15 +202,15 @@ class AddedRun(Run):
         return self.x.rounded(self._total)
 
     def summed(self, at: Lanes) -> None:
-        if not self.job.variant.streams:
+        if not self._recomputes:
             (self.job.total + self.start)[at] = self._total
 
     def to_normalize(self, at: Lanes) -> Value:
-        return self.to_sum(at) if self.job.variant.streams else (self.job.total + self.start)[at]
+        return self.to_sum(at) if self._recomputes else (self.job.total + self.start)[at]
 
     def write(self, at: Lanes, value: Value) -> None:
         job = self.job
-        if job.variant.forward and job.variant.streams:
+        if job.variant.forward and self._recomputes:
             (job.total + self.start)[at] = self._total
         elif not job.variant.forward:
             gradient = Cell(value)
@@ -229,10 +230,10 @@ class AddedRun(Run):
         return where((apart == 0) | ~second.present, super().misalignment, -1)
 
     def _dropped(self, at: Lanes, value: Value) -> Value:
-        job, result = self.job, Cell(value)
-        with when(job.drops != 0):
-            columns = splat((self.column + at.start).to(I32)) + lane_numbers()
-            bits = _dropout.random_bits(columns, self.key.to(I32), (self.key >> 32).to(I32))
-            kept = (bits >= job.threshold.to(I32)) & (job.gain != 0)
-            result.value = where(kept, value * job.gain.to(value.kind), 0)
-        return result.value
+        job = self.job
+        if not job.variant.drops:
+            return value
+        columns = splat((self.column + at.start).to(I32)) + lane_numbers()
+        bits = _dropout.random_bits(columns, self.key.to(I32), (self.key >> 32).to(I32))
+        kept = (bits >= job.threshold.to(I32)) & (job.gain != 0)
+        return where(kept, value * job.gain.to(value.kind), 0)

@@ -96,11 +96,13 @@ class Job:
     def _word(self, name: str) -> Value:
         return Value(builder().load(self._place(name)))
 
-    def _read(self, name: str) -> Value | Pointer:
+    def _read(self, name: str) -> Any:
         if name == "seed_key":
             return _dropout.scramble(self._read("seed"))
-        if name == "share":  # of one element in a statistic without a mask
-            return 1 / (self._word("outer") * self._word("depth") * self._word("inner")).to(F64)
+        if name == "size":  # of a statistic without a mask
+            return (self._word("outer") * self._word("depth") * self._word("inner")).to(F64)
+        if name == "share":
+            return 1 / self._read("size")
         raw = self._word(name)
         if name in _LIKE_X:
             return Pointer.at(raw, self.variant.dtype, self.real)

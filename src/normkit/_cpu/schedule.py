@@ -36,8 +36,7 @@ def schedule(problem: Problem, forward: bool) -> tuple[Variant, Settings]:
     s = _describe(problem)
     s.cached_stripes = _cached_stripes(problem, forward)
     family = _choose_family(problem, s)
-    # The transposed family stores a total on the way in.
-    streams = s.cached_stripes < STRIPES and not (family == "transposed" and problem.add)
+    streams = s.cached_stripes < STRIPES
 
     read = problem.dtype.itemsize * (1 if forward and not problem.add else 2)
     in_registers = False
@@ -61,7 +60,12 @@ def schedule(problem: Problem, forward: bool) -> tuple[Variant, Settings]:
     sums_parameters = not forward and max(s.weight_code, s.bias_code) >= 0
     _deal_slots(s, problem, family, sums_parameters)
     _lay_out_scratch(s, problem, family, sums_parameters)
-    options = _mask_kind(s, problem, family), problem.add, problem.given is not None
+    options = (
+        _mask_kind(s, problem, family),
+        problem.add,
+        problem.dropout > 0,
+        problem.given is not None,
+    )
     ways = streams, in_registers, s.repeats > 1
     return Variant(family, forward, problem.dtype, problem.compute, *options, *ways), s
 
@@ -86,7 +90,6 @@ def _describe(problem: Problem) -> Settings:
         -1 if dtype is None else FLOAT_NAMES.index(dtype.name)
         for dtype in (problem.weight, problem.bias, problem.given)
     )
-    s.drops = problem.dropout > 0
     s.threshold, s.gain = _dropout.threshold(problem.dropout), _dropout.gain(problem.dropout)
     return s
 

@@ -32,6 +32,7 @@ class Variant(NamedTuple):
     # of its values; or "elements".
     mask: str
     add: bool
+    drops: bool
     given: bool
     streams: bool  # the arrays exceed the caches
     in_registers: bool  # rows go through both passes one bunch at a time
@@ -66,7 +67,6 @@ class Settings:
 
     center: int = 1
     eps: float = 0.0
-    drops: int = 0
     threshold: int = 0
     gain: float = 1.0
     weight_code: int = -1  # an index into FLOAT_NAMES, or -1 for an absent array

@@ -26,6 +26,7 @@ from normkit._cpu.vector import (
 
 SAMPLE = -1  # the attempt that only finds the first pivot, from a few elements
 ATTEMPTS = 16  # a constant near the largest float takes the most, about half of these
+_SHORT = 64  # sums of so few terms are exact enough to bear a pivot that is farther off
 
 
 class _Range(NamedTuple):
@@ -45,15 +46,11 @@ class _Found(NamedTuple):
     square: Value  # their mean square
     var: Value
     spread: Value  # with eps
+    far: Value  # from the mean, where the variance is a difference of large numbers
 
     @property
     def finite(self) -> Value:
         return self.square < math.inf
-
-    @property
-    def far(self) -> Value:
-        """Far from the mean, the variance is a difference of large numbers."""
-        return 2 * self.rest * self.rest >= self.var
 
 
 def share_of(job: Job, count: Value) -> Value:
@@ -81,7 +78,8 @@ def settle(job: Job, table: Table, sums: Table, at: Lanes, attempt: Value) -> Va
         scale, square = table.row(SCALE)[at].to(F64), sums.row(1)[at] * share
         var = square - rest * rest
         var = where(var < 0, 0, var)
-        found = _Found(count, rest, square, var, var + job.eps * scale * scale)
+        far = where(job.size > _SHORT, constant(2, F64), 1) * rest * rest >= var
+        found = _Found(count, rest, square, var, var + job.eps * scale * scale, far)
         plain = found.finite & ~found.far & (found.spread >= _RANGES[job.real].tiny) & (scale == 1)
         with when(any_lane(~plain, at) & (attempt < ATTEMPTS - 1)):
             again.value = _improve(job, table, at, found, attempt)
@@ -141,7 +139,7 @@ def check_gradient_range(job: Job, table: Table, sums: Table, at: Lanes) -> None
     _, tiny, _ = _RANGES[job.real]
     size = abs(sums.row(0)[at]) + abs(sums.row(1)[at])
     rstd = table.row(RSTD)[at].to(F64) * table.row(SCALE)[at].to(F64)
-    near_underflow = (job.outer * job.depth * job.inner).to(F64) * (tiny * 2.0**-30)
+    near_underflow = job.size * (tiny * 2.0**-30)
     # A sum of exactly 0 nearly always comes from a dy of 0.
     exposed = (rstd > where(size > 0, 1, constant(2**22, F64))) & (table.row(COUNT)[at] > 0)
     small = (size < near_underflow) & exposed

@@ -33,6 +33,7 @@ from normkit._cpu.vector import (
     shuffle,
     transposed,
     vectors,
+    when,
     where,
 )
 
@@ -185,11 +186,16 @@ class Transposed(Unit):
             for example in range(LANES):
                 row, first = rows[example % 4], example & -4
                 flat.row(example)[_FOUR] = shuffle(row, row, range(first, first + 4))
-        for bunch in self._bunches(Bunch.clear):
+        for bunch in self._bunches():
             bunch.write(lambda run, at, value: value, self._flat(self._length).row(bunch.first))
+        if job.variant.mask == "runs":  # the total and its gradient were written as if valid
+            for example in loop(self.example, self.example + self.examples):
+                run = Run(job, example * self._length, example * job.mask_batch)
+                with when(run.skipped):
+                    run.clear(self._length)
 
     def _copy_in(self, which: int, read: Callable[..., Value]) -> None:
-        for bunch in self._bunches(Bunch.skip):
+        for bunch in self._bunches():
             (run,) = bunch.runs
             for at in vectors(bunch.length):
                 self._flat(self._length).row(bunch.first)[at.whole] = read(run, at)
@@ -230,21 +236,24 @@ class Transposed(Unit):
         """With a row for each example."""
         return Table(self.copy_of(_FLAT), where(self.job.spaced != 0, self.job.copy_length, length))
 
-    def _bunches(self, hidden: Callable[[Bunch], None]) -> Iterator[Bunch]:
+    def _bunches(self) -> Iterator[Bunch]:
         """Each example's share in memory, or all at once if they adjoin and are treated alike."""
         job = self.job
-        masked = job.variant.add and job.variant.mask != "none"
-        as_one = (job.tiles == 1) & ((job.drops | job.spaced) == 0) & (not masked)
+        masked = job.variant.add and job.variant.mask == "elements"
+        as_one = (job.tiles == 1) & (job.spaced == 0) & (not job.variant.drops)
+        if masked:
+            as_one &= job.mask_batch == self._length
 
         def locate(index: Value) -> tuple[Run, None]:
             example = self.example + index
             start = (example * job.outer * job.groups + self.group) * job.depth * job.inner
             if job.variant.add:
-                return AddedRun(job, start, example * job.mask_batch, example, constant(0)), None
+                in_mask = example * job.mask_batch if masked else None
+                return AddedRun(job, start, in_mask, example, constant(0)), None
             return Run(job, start, None), None
 
         runs, length = (
             where(as_one, 1, self.examples),
             where(as_one, self.examples, 1) * self._length,
         )
-        return bunches(job, (0, runs), length, None, locate, hidden)
+        return bunches(job, (0, runs), length, None, locate, Bunch.skip)
