@@ -19,6 +19,7 @@ from tests.contract.cases import call, draw
         call("add_layer", 700, 500, dropout=0.3, seed=7),
         call("layer", 30_001, 7),
         call("layer", 3001, 30, 3, axis=1),
+        call("layer", 20, 3001, 3, axis=1),
         call("instance", 301, 200, 4),
         call("instance", 3001, 3, 36),
         call("batch", 20, 30, 700),
@@ -57,7 +58,7 @@ def test_any_number_of_threads_gives_the_same_bits(shaped, monkeypatch, fresh_pl
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "bfloat16"])
-@pytest.mark.parametrize("width", [3, 64, 777, 5000, 40_000])
+@pytest.mark.parametrize("width", [3, 15, 16, 64, 777, 5000, 40_000])
 def test_a_rows_bits_do_not_depend_on_its_batch(width, dtype):
     case = draw(call("layer", 23, width), dtype, mean=0)
     case.x[::3] += 50  # these rows take a second attempt, and their neighbours with them

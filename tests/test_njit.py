@@ -20,7 +20,9 @@ def masked_rms(x, weight, mask, out):
     return nk.rms_norm(x, weight, mask=mask, out=out)
 
 
-@pytest.mark.parametrize("shape", [(1, 1), (0, 5), (5, 0), (131, 3), (70, 768), (5, 40_001)])
+@pytest.mark.parametrize(
+    "shape", [(1, 1), (0, 5), (5, 0), (131, 3), (9, 15), (70, 16), (70, 768), (5, 40_001)]
+)
 def test_gives_the_bits_of_a_call_from_python(shape):
     x = rng.normal(1e4, 1, shape).astype(np.float32)
     weight, bias = rng.standard_normal((2, shape[1]), np.float32)

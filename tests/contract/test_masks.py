@@ -25,6 +25,32 @@ def test_mask_shapes(backend, call, kind, layout):
     add_mask(draw(call, layout=layout, mean=1e4), kind).check(backend)
 
 
+@pytest.mark.parametrize("kind", MASKS)
+@every(
+    [
+        call("batch", 301, 6),
+        call("batch", 301, 6, given=True),
+        call("batch", 301, 3, 2, 2),
+        call("batch", 40, 90, 5, 5),
+        call("instance", 2, 301, 5, channel_axis=-1),
+        call("instance", 45, 3, 21),
+        call("layer", 3, 301, 3, axis=1),
+    ]
+)
+def test_many_short_runs(backend, call, kind):
+    add_mask(draw(call, mean=1e4), kind).check(backend)
+
+
+@every([call("layer", 20, 5), call("layer", 20, 50), call("layer", 20, 5, 3, axis=1)])
+def test_a_masked_features_weight_may_be_nan(backend, call):
+    case = draw(call)
+    case.options["mask"] = case.spread(np.arange(len(case.weight)) > 0).copy()
+    expected = case.run(backend)
+    case.weight[0] = np.nan
+    for name, result in case.run(backend).items():
+        np.testing.assert_array_equal(result, expected[name], err_msg=name)
+
+
 @pytest.mark.parametrize("kind", ["positions", "elements"])
 @every_dtype
 @every(CALLS)

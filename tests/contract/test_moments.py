@@ -70,6 +70,17 @@ def test_large(backend, shape, axis):
 
 @pytest.mark.parametrize("mask", [None, "lengths", "features", "none"])
 @pytest.mark.parametrize("layout", ["C", "channels-last", "reversed"])
+@every([call("instance", 45, 37, 2, 2), call("instance", 45, 3, 21), call("instance", 3, 7, 45)])
+def test_saved_moments_of_each_instance(backend, call, layout, mask):
+    case = draw(call, layout=layout, mean=1e5)
+    if mask:
+        add_mask(case, mask)
+    _, saved = backend.call("instance_norm_forward", **case.arguments(backend))
+    check(backend, saved.moments, case.x, tuple(range(2, case.x.ndim)), case.valid)
+
+
+@pytest.mark.parametrize("mask", [None, "lengths", "features", "none"])
+@pytest.mark.parametrize("layout", ["C", "channels-last", "reversed"])
 @every([call("batch", 45, 7), call("batch", 5, 6, 7, 9), call("batch", 1, 6, 83)])
 def test_saved_moments(backend, call, layout, mask):
     case = draw(call, layout=layout, mean=1e5)

@@ -58,6 +58,7 @@ ODD_CALLS = [
     call("group", 45, 2, 2, 36, groups=4, channel_axis=-1),
     call("group", 45, 36, groups=6),
     call("layer", 13, 301, 2, 2, axis=1),
+    call("layer", 3, 1301, 5, axis=1),
     call("layer", 150, 3, 15, axis=1),
     call("layer", 45, 5, 17, axis=1),
 ]

@@ -52,6 +52,13 @@ VALUES = {
 }
 
 
+@pytest.mark.large
+@pytest.mark.parametrize("mean", [0.65, 0.95])
+@every([call("layer", 5000, 16), call("layer", 5000, 64), call("batch", 48, 5000)])
+def test_means_that_are_just_too_small_for_a_second_attempt(backend, call, mean):
+    draw(call, mean=mean, sd=1).check(backend)
+
+
 @pytest.mark.parametrize("values", VALUES)
 @every_dtype
 @every(OWN_STATISTICS)

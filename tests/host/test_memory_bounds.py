@@ -54,6 +54,8 @@ class Guarded(Cpu):
         call("group", 2, 24, 3, groups=4),
         call("group", 29, 24, 3, groups=4),
         call("layer", 29, 40, 3, axis=1),
+        call("layer", 2, 301, 3, axis=1),
+        call("batch", 301, 3, 4),
         call("instance", 45, 3, 21),
         call("group", 2, 4, 5001, groups=2),
         call("group", 2, 300, 21, groups=3, channel_axis=-1),

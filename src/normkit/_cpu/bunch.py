@@ -84,7 +84,7 @@ class Bunch(NamedTuple):
         """
         variant = self.job.variant
         for at in self._past_cache() if variant.streams else vectors(self.length):
-            columns = [self._values(operand, at) for operand in operands]
+            columns = [self.values(operand, at) for operand in operands]
             # All loads come first: one after a store with the same low address bits would wait.
             results = [formula(run, at, *v) for run, *v in zip(self.runs, *columns, strict=True)]
             for run, result in zip(self.runs, results, strict=True):
@@ -116,7 +116,7 @@ class Bunch(NamedTuple):
         for run in self.runs:
             run.clear(self.length)
 
-    def _values(self, operand: Any, at: Lanes) -> list[Any]:
+    def values(self, operand: Any, at: Lanes) -> list[Any]:
         if isinstance(operand, list):
             return [each[at] if isinstance(each, Pointer) else each for each in operand]
         value = Statistic.read(operand, at) if isinstance(operand, Table) else operand[at]

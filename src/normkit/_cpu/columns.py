@@ -167,26 +167,37 @@ class Across(Columns):
         return [source.starting(bunch.first)[index] for index in members]
 
     def sum_gradients(self, part: Value) -> None:
-        """Sum g and g * h down the columns, and dy and dy * h along each row."""
-        job, slots, opens_slot = self.job, [self.slot(field) for field in range(2)], self.opens_slot
+        """Sum g and g * h down the columns. dy and dy * h go to the slot, by row or by element."""
+        job, slots = self.job, [self.slot(field) for field in range(2)]
+        opens_slot, wanted = self.opens_slot, parameters.wanted(job)
 
-        def terms(bunch: Bunch, weights: list[Value], at: Lanes) -> list[Term]:
+        def terms(bunch: Bunch, weights: list[Any], at: Lanes) -> list[Any]:
             statistic = Statistic.read(self._lanes_of(example), at)
             factors = [run.gradient_factors(at, statistic) for run in bunch.runs]
-            weighted = zip(bunch.runs, factors, weights, strict=True)
+            weighted = zip(bunch.runs, factors, bunch.values(weights, at), strict=True)
             sums.add(at, [[g := run.masked(at, dy * w), (g, h)] for run, (dy, h), w in weighted])
             return [term for dy, h in factors for term in (dy, (dy, h))]
 
-        def add_to_slots(bunch: Bunch, values: Sequence[Value] = (constant(0, F64),) * 2) -> None:
-            with when(parameters.wanted(job)):
+        def add_to_slots(places: Lanes, values: Sequence[Value]) -> None:
+            with when(wanted):
                 for slot, value in zip(slots, values, strict=True):
-                    slot.add(bunch.places, value, opens_slot & (example == 0))
+                    slot.add(places, value, opens_slot & (example == 0))
+
+        def hidden(bunch: Bunch) -> None:
+            add_to_slots(bunch.places, [constant(0, F64)] * 2)
 
         for example in loop(0, self.examples):
             sums = _ColumnSums(self, 2, part, example)
-            for bunch in sums.over(self._bunches(part, example, add_to_slots)):
+            for bunch in sums.over(self._bunches(part, example, hidden)):
                 each = partial(terms, bunch, self._parameter(bunch, WEIGHT))
-                add_to_slots(bunch, sum_runs(bunch.length, (len(bunch.runs), 2), job.real, each))
+                if not job.variant.repeats_parameters:
+                    shape = len(bunch.runs), 2
+                    add_to_slots(bunch.places, sum_runs(bunch.length, shape, job.real, each))
+                    continue
+                for at in bunch.to_sum():
+                    for index, (dy, h) in enumerate(each(at)[1::2]):
+                        start = (bunch.first + index) * job.fold * self.columns
+                        add_to_slots(at.shifted(start), [dy, dy * h])
 
     def weigh_sums(self) -> None:
         """They are sums of g already."""

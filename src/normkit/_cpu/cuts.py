@@ -81,7 +81,7 @@ def cut_planes(s: Settings, read: int, forward: bool) -> None:
     s.sum_bunched = s.inner * s.join < _SHORT
 
 
-def cut_columns(s: Settings, problem: Problem, read: int, forward: bool) -> None:
+def cut_columns(s: Settings, problem: Problem, read: int) -> None:
     span = s.depth * s.inner
     width = s.groups * span
     strip = next((n for n in _STRIPS if s.outer * n * read <= L2 / 2), _STRIPS[0])
@@ -95,9 +95,10 @@ def cut_columns(s: Settings, problem: Problem, read: int, forward: bool) -> None
         s.tile = ceiling(s.groups, s.tiles)
     s.tiles, s.sums = ceiling(s.groups, s.tile), s.tile * span
     s.mask_period = width if s.mask_channel else s.inner if s.mask_inner else 1
-    # Folded rows with different weights need each repeated, which backward would have to undo.
+    # Folded rows with different weights need those repeated, to the size of an example.
     across = problem.layout.weight_on_outer
-    if s.tiles == 1 and (not across or (forward and width < LANES and s.outer * width <= 2 * PART)):
+    repeatable = width < LANES and (s.outer * width <= SEGMENT or s.batch >= 256)
+    if s.tiles == 1 and (repeatable or not across):
         s.fold = _fold(s, problem, width)
     if across and s.fold > 1:
         s.repeats, s.aligns_parameters = width, True

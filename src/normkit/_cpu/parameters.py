@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from normkit._backend import FLOAT64, FLOAT_NAMES
 from normkit._cpu.job import Job
 from normkit._cpu.machine import LINE
 from normkit._cpu.memory import Pointer, typed
-from normkit._cpu.sums import Totals, sum_slices
+from normkit._cpu.sums import Totals, sum_neighbours, sum_slices
 from normkit._cpu.vector import (
     Lanes,
     Value,
@@ -97,24 +98,34 @@ def slot(job: Job, field: Any, number: Any) -> Totals:
 def finish(job: Job, chunk: Value, thread: Value) -> None:
     """Merge the slots into dbias and dweight, rounding once."""
     start = chunk * CHUNK
-    length = minimum(job.channels - start, CHUNK)
+    length, sums = minimum(job.channels - start, CHUNK), Pointer.local(CHUNK, FLOAT64)
     for field in loop(0, 2):
         address = where(field == 0, job.dbias, job.dweight)
-        code = where(field == 0, job.bias_code, job.weight_code)
-        totals = slot(job, field, 0).shifted(start)
-        chains = Pointer.at(scratch(job) + job.shared_bytes + job.chains, job.variant.compute)
-        sums = Totals.local(CHUNK, job.real).sums
         with when(address != 0):
-            for one_chain in (
-                either(job.one_chain != 0) if job.variant.family == "rows" else [False]
+            for at, total in _merged(job, field, start, length):
+                sums[at.whole] = total
+                job.raise_flag("huge", any_lane(~(abs(total) < math.inf)))
+            for target in typed(
+                address, where(field == 0, job.bias_code, job.weight_code), job.real
             ):
                 for at in vectors(length):
-                    if one_chain:
-                        total = (chains + field * job.chains_pitch + start)[at]
-                    else:
-                        total = sum_slices(totals, at, job.slots, 2 * job.slot_pitch, job.real)
-                    sums[at.whole] = total
-                    job.raise_flag("huge", any_lane(~(abs(total) < math.inf)))
-            for target in typed(address, code, job.real):
-                for at in vectors(length):
                     (target + start)[at] = sums[at]
+
+
+def _merged(job: Job, field: Value, start: Value, length: Value) -> Iterator[tuple[Lanes, Value]]:
+    """The sums for `length` channels from `start`."""
+    totals, pitch = slot(job, field, 0).shifted(start * job.repeats), 2 * job.slot_pitch
+    if job.variant.repeats_parameters:
+        for at in vectors(length * job.repeats):
+            totals.sums[at] = sum_slices(totals, at, job.slots, pitch, job.real)
+        for index in loop(0, length):
+            repeats = totals.sums + index * job.repeats
+            yield Lanes(index, width=1), sum_neighbours(repeats, job.repeats, job.real)
+        return
+    chains = Pointer.at(scratch(job) + job.shared_bytes + job.chains, job.variant.compute)
+    for one_chain in either(job.one_chain != 0) if job.variant.family == "rows" else [False]:
+        for at in vectors(length):
+            if one_chain:
+                yield at, (chains + field * job.chains_pitch + start)[at]
+            else:
+                yield at, sum_slices(totals, at, job.slots, pitch, job.real)

@@ -51,7 +51,7 @@ def _backward(job: Job) -> None:
     parameters.convert(job)
     share(job, where(job.split != 0, 1, job.threads), job.slots * job.slot_tasks, _backward_units)
     with when(parameters.wanted(job)):
-        threads = where(job.slots * job.channels > 32 * CHUNK, job.threads, 1)
+        threads = where(job.slots * job.slot_pitch > 32 * CHUNK, job.threads, 1)
         share(job, threads, (job.channels + CHUNK - 1) // CHUNK, parameters.finish)
     if job.variant.streams:
         fence()

@@ -47,7 +47,7 @@ def schedule(problem: Problem, forward: bool) -> tuple[Variant, Settings]:
     elif family == "transposed":
         cuts.cut_transposed(s, problem)
     else:
-        cuts.cut_columns(s, problem, read, forward)
+        cuts.cut_columns(s, problem, read)
     # A run takes whole vectors and one more to start, and a statistic about two.
     runs = {"rows": s.depth, "planes": s.inner, "transposed": LANES * LINE}
     run = runs.get(family, s.fold * s.sums // s.examples)
@@ -153,7 +153,7 @@ def _deal_slots(s: Settings, problem: Problem, family: str, sums_parameters: boo
     slots = rounds = s.units // s.owners
     if sums_parameters:
         budget = max(cuts.SCRATCH_SHARE * elements * itemsize, min(elements * itemsize, 2**20) / 8)
-        affordable = budget / (4 * s.channels * problem.compute.itemsize)
+        affordable = budget / (4 * s.channels * s.repeats * problem.compute.itemsize)
         slots = min(rounds, power_of_two(min(max(affordable, 2), s.work / cuts.PART), 128))
     s.one_chain = family == "rows" and sums_parameters and s.groups == 1 and s.batch <= CHAIN
     s.slot_units = rounds if s.one_chain else ceiling(rounds, slots)
@@ -179,7 +179,7 @@ def _lay_out_scratch(s: Settings, problem: Problem, family: str, sums_parameters
         )
 
     s.weight_copy, s.bias_copy = copy_of(s.weight_code), copy_of(s.bias_code)
-    s.slot_pitch = padded(s.channels)
+    s.slot_pitch = padded(s.channels * s.repeats)
     slots = s.slots * (sums_parameters and not s.one_chain)
     s.slot_totals = place(2 * slots * s.slot_pitch * total)
     s.shared_bytes, end = end, 0

@@ -26,7 +26,7 @@ from normkit._cpu.vector import (
 
 SAMPLE = -1  # the attempt that only finds the first pivot, from a few elements
 ATTEMPTS = 16  # a constant near the largest float takes the most, about half of these
-_SHORT = 64  # sums of so few terms are exact enough to bear a pivot that is farther off
+_SHORT = 64  # so few terms, added in a tree, are exact enough for a pivot that is farther off
 
 
 class _Range(NamedTuple):
@@ -78,7 +78,8 @@ def settle(job: Job, table: Table, sums: Table, at: Lanes, attempt: Value) -> Va
         scale, square = table.row(SCALE)[at].to(F64), sums.row(1)[at] * share
         var = square - rest * rest
         var = where(var < 0, 0, var)
-        far = where(job.size > _SHORT, constant(2, F64), 1) * rest * rest >= var
+        in_a_tree = (job.size <= _SHORT) & (job.variant.family in ("rows", "planes"))
+        far = where(in_a_tree, constant(1, F64), 2) * rest * rest >= var
         found = _Found(count, rest, square, var, var + job.eps * scale * scale, far)
         plain = found.finite & ~found.far & (found.spread >= _RANGES[job.real].tiny) & (scale == 1)
         with when(any_lane(~plain, at) & (attempt < ATTEMPTS - 1)):
