@@ -183,9 +183,9 @@ class Transposed(Unit):
                     run.x[_ALL] = run.masked(_ALL, formula(run, _ALL, group.statistic, *values))
         for flat, lanewise in self._blocks(_X, self._length):
             rows = transposed([lanewise.row(element)[_ALL] for element in range(4)])
-            for example in range(LANES):
-                row, first = rows[example % 4], example & -4
-                flat.row(example)[_FOUR] = shuffle(row, row, range(first, first + 4))
+            for lane in range(LANES):
+                row, first = rows[lane % 4], lane & -4
+                flat.row(lane)[_FOUR] = shuffle(row, row, range(first, first + 4))
         for bunch in self._bunches():
             bunch.write(lambda run, at, value: value, self._flat(self._length).row(bunch.first))
         if job.variant.mask == "runs":  # the total and its gradient were written as if valid
