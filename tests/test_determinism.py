@@ -1,60 +1,91 @@
 """The bits depend on neither the number of threads nor, for a row, on its batch."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 
 import normkit as nk
+from normkit._backend import Layout, Problem
 from normkit._cpu import kernels
+from normkit._cpu.schedule import block_by_block, schedule
+from normkit._cpu.sharing import Sharing, quickest
 from normkit._cpu.threads import _Threads
 from tests.contract.backends import BACKENDS
 from tests.contract.cases import call, draw
 
+CALLS = [
+    call("layer", 3, 100_001),
+    call("rms", 5, 70, 1500, axis=1),
+    call("add_layer", 700, 500, dropout=0.3, seed=7),
+    call("layer", 30_001, 7),
+    call("layer", 3001, 30, 3, axis=1),
+    call("layer", 20, 3001, 3, axis=1),
+    call("instance", 301, 200, 4),
+    call("instance", 3001, 3, 36),
+    call("batch", 20, 30, 700),
+    call("batch", 50, 1, 9000),
+    call("batch", 100_001, 3),
+    call("batch", 300, 2500),
+    call("group", 3, 60, 2000, groups=6),
+    call("group", 3, 2000, 60, groups=6, channel_axis=-1),
+    call("group", 700, 2000, groups=2),
+]
+ROWS = [call("layer", 1301, 300), call("rms", 301, 5000), call("layer", 150, 20_011)]
+
 
 @pytest.mark.parametrize(
-    "shaped",
-    [
-        call("layer", 1000, 300),
-        call("layer", 3, 100_001),
-        call("rms", 5, 70, 1500, axis=1),
-        call("add_layer", 700, 500, dropout=0.3, seed=7),
-        call("layer", 30_001, 7),
-        call("layer", 3001, 30, 3, axis=1),
-        call("layer", 20, 3001, 3, axis=1),
-        call("instance", 301, 200, 4),
-        call("instance", 3001, 3, 36),
-        call("batch", 20, 30, 700),
-        call("batch", 50, 1, 9000),
-        call("batch", 100_001, 3),
-        call("batch", 300, 2500),
-        call("group", 3, 60, 2000, groups=6),
-        call("group", 3, 2000, 60, groups=6, channel_axis=-1),
-    ],
+    ("shaped", "dtype"),
+    [*product(CALLS, ["float32"]), *product(ROWS, ["float32", "float64", "bfloat16"])],
     ids=str,
 )
-def test_any_number_of_threads_gives_the_same_bits(shaped, monkeypatch, fresh_plans):
+def test_any_number_of_threads_gives_the_same_bits(shaped, dtype, monkeypatch, fresh_plans):
     # Numba runs more logical threads than it has real ones in turn.
     threads_at_once = _Threads()
     monkeypatch.setattr(kernels, "THREADS", threads_at_once)
     monkeypatch.setattr(kernels, "_SLOWEST", 1.0)  # so a plan's first call takes the threads
-    sharing, case, backend = kernels.sharing, draw(shaped, mean=3), BACKENDS["cpu"]()
+    case, backend = draw(shaped, dtype, mean=3), BACKENDS["cpu"]()
     threads_at_once.cap = 1
     expected = case.check(backend)
     threads_at_once.cap = 2
     for threads in (2, 3, 7, 64):
-        for split in (False, True):
+        for way in ("units", "parts", "blocks"):
             asked = set()
 
-            def forced(problem, settings, forward, cap, threads=threads, split=split, asked=asked):
-                asked.add((forward, cap))
+            def forced(problem, variant, settings, cap, threads=threads, way=way, asked=asked):
+                asked.add((variant.forward, cap))
                 if cap == 1:
-                    return sharing(problem, settings, forward, cap)
-                return kernels.Sharing(threads, split, settings.scratch_bytes(threads))
+                    return quickest(problem, variant, settings, cap)
+                if way == "blocks":
+                    settings = block_by_block(problem, variant, settings) or settings
+                return Sharing(settings, threads, way == "parts")
 
-            monkeypatch.setattr(kernels, "sharing", forced)
+            monkeypatch.setattr(kernels, "quickest", forced)
             fresh_plans()
             for name, result in case.run(backend).items():
                 np.testing.assert_array_equal(result, expected[name], err_msg=name)
             assert asked >= {(True, 2), (False, 2)} or not threads_at_once.usable
+
+
+@pytest.mark.parametrize("forward", [True, False])
+@pytest.mark.parametrize(
+    ("layout", "dtype"),
+    [
+        (Layout(2048, 1, 1, 768, 1), "float32"),
+        (Layout(4096, 1, 1, 4096, 1), "bfloat16"),
+        (Layout(8, 1, 1, 2**21, 1), "float32"),
+        (Layout(2**21, 1, 1, 3, 1), "float32"),
+        (Layout(64, 96, 3136, 1, 1, weight_on_outer=True), "float32"),
+        (Layout(1, 32, 64, 1, 3136), "float32"),
+        (Layout(1, 2**18, 64, 1, 1), "float32"),
+        (Layout(4, 1, 32, 10, 4096), "float32"),
+    ],
+    ids=str,
+)
+def test_a_large_machine_gets_work_for_most_of_its_threads(layout, dtype, forward):
+    real = np.dtype("float32")
+    problem = Problem(layout, np.dtype(dtype), real, real, real, center=True, eps=1e-5)
+    assert quickest(problem, *schedule(problem, forward), cap=64).threads >= 48
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "bfloat16"])

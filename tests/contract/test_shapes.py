@@ -86,6 +86,7 @@ LARGE_CALLS = [
     call("group", 1, 4, 100_003, groups=2),
     call("group", 37, 2048, 2, 2, groups=32),
     call("group", 1031, 320, groups=32),
+    call("group", 1031, 2000, groups=2),
     call("instance", 5, 1031, 7, 7),
     call("instance", 1, 3, 331, 331),
 ]

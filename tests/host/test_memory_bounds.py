@@ -33,7 +33,20 @@ class Guarded(Cpu):
         return copy
 
 
-@pytest.mark.usefixtures("fresh_plans")
+def pretend_caches(monkeypatch, first, last):
+    """Small caches reach the parts, slots, samples and streaming stores that large arrays do."""
+    for name, size in {"L1": first, "L2": 4 * first, "PART": first // 2, "SEGMENT": 192}.items():
+        monkeypatch.setattr(cuts, name, size)
+    monkeypatch.setattr(schedule, "L1", first)
+    monkeypatch.setattr(schedule, "LAST_LEVEL", last)
+
+
+@pytest.fixture(autouse=True)
+def guarded_results_and_scratch(monkeypatch, fresh_plans):
+    monkeypatch.setattr(kernels, "STACK_SCRATCH", 0)
+    monkeypatch.setattr(buffers, "allocator", lambda *form: lambda: guarded(*form))
+
+
 @pytest.mark.parametrize("small_caches", [False, True])
 @pytest.mark.parametrize("mask", [None, "positions", "elements"])
 @pytest.mark.parametrize("dtype", ["float32", "float64", "bfloat16"])
@@ -62,14 +75,36 @@ class Guarded(Cpu):
     ]
 )
 def test_arrays_that_end_at_an_unreadable_page(call, dtype, mask, small_caches, monkeypatch):
-    """Small caches reach the parts, samples and streaming stores that large arrays do."""
-    monkeypatch.setattr(kernels, "STACK_SCRATCH", 0)
-    monkeypatch.setattr(buffers, "allocator", lambda *form: lambda: guarded(*form))
     if small_caches:
-        monkeypatch.setattr(schedule, "LAST_LEVEL", 1)
-        for name, size in {"L1": 1024, "L2": 4096, "PART": 512, "SEGMENT": 192}.items():
-            monkeypatch.setattr(cuts, name, size)
+        pretend_caches(monkeypatch, first=1024, last=1)
     case = draw(call, dtype, mean=3)
     if mask:
         add_mask(case, mask)
     case.check(Guarded())
+
+
+def any_call(rng):
+    """The axes share about 50,000 elements in any proportion, and some have size 1."""
+    shares = rng.dirichlet([0.6] * 4)
+    batch, groups, depth, positions = (round(5e4**share) for share in shares)
+    channels = groups * depth
+    return [
+        call("layer", batch * groups, depth * positions),
+        call("layer", batch, channels, positions, axis=1),
+        call("batch", batch + 1, channels, positions),
+        call("batch", batch + 1, channels, positions, given=True),
+        call("group", batch * positions, channels, groups=groups),
+        call("group", batch, channels, positions, groups=groups),
+        call("group", batch, positions, channels, groups=groups, channel_axis=-1),
+    ][rng.integers(7)]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_any_shape_with_any_caches(seed, monkeypatch):
+    rng = np.random.default_rng(seed)
+    pretend_caches(monkeypatch, first=512 << seed % 4, last=[1, 2**30][seed // 4])
+    for _ in range(60):
+        case = draw(any_call(rng), mean=3)
+        if rng.random() < 0.3:
+            add_mask(case, "positions")
+        case.check(Guarded())

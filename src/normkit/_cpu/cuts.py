@@ -43,6 +43,7 @@ def cut_rows(s: Settings, problem: Problem, read: int, forward: bool, streams: b
     # Rows that no cache holds go in tiles too, so that each part of the parameters is reused.
     examples = power_of_two(max(2 * L1 / row, 4), 64) if row < L2 / 2 else 16
     s.examples = s.sums = min(s.batch, examples)
+    s.block_rows = 2 * CHAIN * problem.compute.itemsize // problem.dtype.itemsize  # 1/16 of x
     s.aligns_parameters = s.batch >= 128 and s.batch * s.depth >= 16 * PART
     # Rows can pass the cache together only if they are aligned alike.
     alone = streams and pitch % LINE > 0 and pitch >= LONG_STREAM

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Callable
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numba
 import numpy as np
@@ -13,19 +13,18 @@ import numpy as np
 from normkit._arrays import Arrays
 from normkit._backend import Array, Problem
 from normkit._cpu import buffers, passes
-from normkit._cpu.cuts import SEGMENT, ceiling
+from normkit._cpu.cuts import SEGMENT
 from normkit._cpu.job import CALL, STACK_SCRATCH, JobType, pack
 from normkit._cpu.launch import Team, launcher
 from normkit._cpu.memory import BYTE
 from normkit._cpu.objects import forever
 from normkit._cpu.rescue import rescue
 from normkit._cpu.schedule import schedule
-from normkit._cpu.settings import Settings, Variant
+from normkit._cpu.settings import Variant
+from normkit._cpu.sharing import Sharing, quickest
 from normkit._cpu.threads import THREADS
 from normkit._native.library import compiled_once, function_address
 
-_THREAD_WORK = 32768  # the fewest elements that are worth a thread
-_SPLIT_COST = 8192  # starting the threads for a unit, in elements
 _SLOWEST = 4e-9  # seconds for an element, page faults included, until a call has been timed
 _BRIEF = 8192  # elements that take less time than handing over the GIL would
 
@@ -49,38 +48,21 @@ def stand_ins(dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
     return forever((np.ones(SEGMENT, dtype), np.zeros(SEGMENT, dtype)))
 
 
-class Sharing(NamedTuple):
-    threads: int
-    split: bool  # the threads share out each unit's parts, and not the units
-    scratch_bytes: int
-
-
-def sharing(problem: Problem, s: Settings, forward: bool, cap: int) -> Sharing:
-    """The quickest way to use up to `cap` threads."""
-    size, tasks = s.work, s.slots * s.slot_tasks
-    most = max(min(cap, size * (1 if forward else 2) // _THREAD_WORK), 1)
-    by_units = size * ceiling(tasks, most) / tasks
-    by_parts = size * ceiling(s.parts, most) / s.parts + s.units * _SPLIT_COST
-    split = by_parts < by_units
-    threads = min(most, s.parts if split else tasks)
-    return Sharing(threads, split, s.scratch_bytes(1 if split else threads))
-
-
 class Pass:
     """One direction of one problem."""
 
     def __init__(self, problem: Problem, forward: bool) -> None:
-        self._problem, self._forward = problem, forward
+        self._problem = problem
         self.variant, self._settings = schedule(problem, forward)
         self.kernel = _address(self.variant)
 
     def job(self, cap: int, team: int) -> tuple[bytes, int]:
         """A job's words up to its buffers, and the bytes of scratch that it needs."""
-        threads, split, scratch_bytes = sharing(self._problem, self._settings, self._forward, cap)
+        settings, threads, split = shared = self._sharing(cap)
         ones, zeros = (array.ctypes.data for array in stand_ins(self._problem.compute))
         known = dict(ones=ones, zeros=zeros, team=team, threads=threads, split=split, cap=cap)
         words = np.array([known.get(name, 0) for name in CALL], np.int64)
-        return pack(self._settings).tobytes() + words.tobytes(), scratch_bytes
+        return pack(settings).tobytes() + words.tobytes(), shared.scratch_bytes
 
     def team(self, cap: int) -> Team:
         address = THREADS.team() if cap > 1 else 0
@@ -89,9 +71,11 @@ class Pass:
 
     def runner(self, limit: Callable[[], int] | None) -> Callable[..., None]:
         """`Kernels.forward` or `Kernels.backward`."""
-        is_small = sharing(self._problem, self._settings, self._forward, 2**30).threads == 1
-        teams = None if is_small else _Teams(self.team)
+        teams = None if self._sharing(2**30).threads == 1 else _Teams(self.team)
         return self._launcher(teams=teams, limit=limit, on_alarm=self._on_alarm)
+
+    def _sharing(self, cap: int) -> Sharing:
+        return quickest(self._problem, self.variant, self._settings, cap)
 
     def _on_alarm(self, arrays: Arrays, buffers: tuple[Array, ...], seed: int, alarm: int) -> None:
         self.rescue(arrays.addresses(buffers), seed, alarm)

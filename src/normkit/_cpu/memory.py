@@ -26,6 +26,7 @@ from normkit._cpu.vector import (
     splat,
     type_name,
     when,
+    where,
 )
 
 BYTE = np.dtype(np.uint8)
@@ -123,6 +124,10 @@ class Pointer:
         if self._stored == I16:
             return halves.narrow(value, self.dtype).ir
         return value.to(self._stored).ir
+
+
+def choose(condition: Value, yes: Pointer, no: Pointer) -> Pointer:
+    return Pointer.at(where(condition, yes.address, no.address), yes.dtype, yes.kind)
 
 
 class Table(NamedTuple):

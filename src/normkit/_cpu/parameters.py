@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 from normkit._backend import FLOAT64, FLOAT_NAMES
 from normkit._cpu.job import Job
-from normkit._cpu.machine import LINE
+from normkit._cpu.machine import LANES, LINE
 from normkit._cpu.memory import Pointer, typed
-from normkit._cpu.sums import Totals, sum_neighbours, sum_slices
+from normkit._cpu.sums import Totals, sum_in_order, sum_neighbours, sum_slices
+from normkit._cpu.team import share
 from normkit._cpu.vector import (
     Lanes,
     Value,
     any_lane,
+    constant,
     either,
     first_lanes,
     loop,
@@ -24,7 +27,7 @@ from normkit._cpu.vector import (
     where,
 )
 
-CHUNK = 1024  # channels that one task converts or finishes
+_CHUNK = 1024  # the most channels that one task finishes
 
 
 class Parameter(NamedTuple):
@@ -95,10 +98,23 @@ def slot(job: Job, field: Any, number: Any) -> Totals:
     return totals.shifted((2 * number + field) * job.slot_pitch)
 
 
-def finish(job: Job, chunk: Value, thread: Value) -> None:
+def kept_block(job: Job, field: Any, slot: Any, number: Any) -> Pointer:
+    """Kept blocks take the slots' place."""
+    start = Pointer.at(scratch(job) + job.slot_totals, job.variant.compute)
+    return start + (2 * (slot * job.slot_tasks + number) + field) * job.slot_pitch
+
+
+def finish(job: Job) -> None:
     """Merge the slots into dbias and dweight, rounding once."""
-    start = chunk * CHUNK
-    length, sums = minimum(job.channels - start, CHUNK), Pointer.local(CHUNK, FLOAT64)
+    slices = job.slots * where(job.block_units > 0, job.slot_tasks, 1)
+    threads = where(slices * job.slot_pitch > 32 * _CHUNK, job.threads, 1)
+    chunk = minimum((job.channels // threads + 2 * LANES) & -(2 * LANES), _CHUNK)
+    share(job, threads, (job.channels + chunk - 1) // chunk, _finish_chunk, chunk)
+
+
+def _finish_chunk(job: Job, number: Value, thread: Value, chunk: Value) -> None:
+    start = number * chunk
+    length, sums = minimum(job.channels - start, chunk), Pointer.local(_CHUNK, FLOAT64)
     for field in loop(0, 2):
         address = where(field == 0, job.dbias, job.dweight)
         with when(address != 0):
@@ -122,10 +138,33 @@ def _merged(job: Job, field: Value, start: Value, length: Value) -> Iterator[tup
             repeats = totals.sums + index * job.repeats
             yield Lanes(index, width=1), sum_neighbours(repeats, job.repeats, job.real)
         return
-    chains = Pointer.at(scratch(job) + job.shared_bytes + job.chains, job.variant.compute)
-    for one_chain in either(job.one_chain != 0) if job.variant.family == "rows" else [False]:
-        for at in vectors(length):
-            if one_chain:
-                yield at, (chains + field * job.chains_pitch + start)[at]
-            else:
+    for kept in either(job.block_units > 0) if job.variant.family == "rows" else [False]:
+        if kept:
+            yield from _merged_blocks(job, field, start, length)
+        else:
+            for at in vectors(length):
                 yield at, sum_slices(totals, at, job.slots, pitch, job.real)
+
+
+def _merged_blocks(
+    job: Job, field: Value, start: Value, length: Value
+) -> Iterator[tuple[Lanes, Value]]:
+    """With the bits that they would have had in slots."""
+    slot_rows = job.slot_units * job.examples
+
+    def block(at: Lanes, slot: Any, number: Any) -> Value:
+        return (kept_block(job, field, slot, number) + start)[at]
+
+    def slot_sum(at: Lanes, slot: Value) -> Value:
+        total, own = Totals.local(LANES, job.real), Lanes(constant(0))
+        rows = minimum(job.batch - slot * slot_rows, slot_rows)
+        for number in loop(0, (rows + job.block_rows - 1) // job.block_rows):
+            total.add(own, block(at, slot, number), fresh=number == 0)
+        return total.get(own)
+
+    for single in either(job.slots * job.slot_tasks == 1):
+        for at in vectors(length):
+            if single:
+                yield at, block(at, 0, 0)
+            else:
+                yield at, sum_in_order(job.slots, partial(slot_sum, at), job.real)

@@ -9,7 +9,6 @@ from normkit._cpu import parameters
 from normkit._cpu.columns import Across, Columns
 from normkit._cpu.job import Job, kernel_body
 from normkit._cpu.memory import fence
-from normkit._cpu.parameters import CHUNK
 from normkit._cpu.planes import Planes
 from normkit._cpu.rescue import HUGE, TINY
 from normkit._cpu.rows import Rows
@@ -51,8 +50,7 @@ def _backward(job: Job) -> None:
     parameters.convert(job)
     share(job, where(job.split != 0, 1, job.threads), job.slots * job.slot_tasks, _backward_units)
     with when(parameters.wanted(job)):
-        threads = where(job.slots * job.slot_pitch > 32 * CHUNK, job.threads, 1)
-        share(job, threads, (job.channels + CHUNK - 1) // CHUNK, parameters.finish)
+        parameters.finish(job)
     if job.variant.streams:
         fence()
 
@@ -80,11 +78,12 @@ def _find_statistics(job: Job, unit: Unit) -> None:
 
 
 def _backward_units(job: Job, task: Value, worker: Value) -> None:
-    """The units that add to one slot, in order: all of them, or those with the same channels."""
-    reach = job.slot_units * job.owners
+    """Units of one slot, in order: all of them, those with the same channels, or one block's."""
+    reach, by_blocks = job.slot_units * job.owners, job.block_units > 0
     start = task // job.slot_tasks * reach
-    stop = minimum(start + reach, job.units)
-    for number in loop(start + task % job.slot_tasks, stop, job.slot_tasks):
+    first = start + task % job.slot_tasks * where(by_blocks, job.block_units, 1)
+    stop = minimum(start + reach, first + where(by_blocks, job.block_units, reach))
+    for number in loop(first, minimum(stop, job.units), where(by_blocks, 1, job.slot_tasks)):
         for unit in _FAMILIES[job.variant.family](job, number, worker).pieces():
             unit.prepare()
             unit.restore()

@@ -11,7 +11,7 @@ from normkit._cpu import parameters
 from normkit._cpu.bunch import Bunch, Locate, bunch_numbers, bunches, visible
 from normkit._cpu.formulas import AddedRun, Run, Statistic
 from normkit._cpu.job import Job
-from normkit._cpu.memory import Pointer, Table
+from normkit._cpu.memory import Pointer, Table, choose
 from normkit._cpu.settings import CHAIN
 from normkit._cpu.sums import Term, Totals, sum_runs
 from normkit._cpu.unit import Unit
@@ -25,6 +25,7 @@ from normkit._cpu.vector import (
     minimum,
     vectors,
     when,
+    where,
 )
 
 
@@ -34,6 +35,11 @@ class Rows(Unit):
     def __init__(self, job: Job, number: Value, worker: Value) -> None:
         super().__init__(job, number, worker)
         self.first = self.group * job.batch + self.example
+        slot_rows = job.slot_units * job.examples
+        self._before = self.example % slot_rows  # rows of its slot
+        self._rows_left = minimum(slot_rows - self._before, job.batch - self.example)
+        slot, block = self.example // slot_rows, self._before // job.block_rows
+        self._kept = parameters.kept_block(job, 0, slot, block)
 
     def pieces(self) -> Iterator[Unit]:
         job, part = self.job, constant(0)
@@ -60,16 +66,16 @@ class Rows(Unit):
         channel, length = self._columns(part)
         weight = self.weight.starting(channel)
 
-        def terms(bunch: Bunch, recent: list[Pointer], at: Lanes) -> list[Term]:
+        def terms(bunch: Bunch, chains: list[Pointer], at: Lanes) -> list[Term]:
             found: list[Term] = []
-            weights, chains = weight[at], [chain[at.whole] for chain in recent]
+            weights, sums = weight[at], [chain[at.whole] for chain in chains]
             for run, statistic in bunch.pairs:
                 dy, h = run.gradient_factors(at, statistic)
                 g = run.masked(at, dy * weights)
-                if chains:
-                    chains = [chains[0] + dy, fma(dy, h, chains[1])]
+                if sums:
+                    sums = [sums[0] + dy, fma(dy, h, sums[1])]
                 found += [g, (g, h)]
-            for chain, value in zip(recent, chains, strict=True):
+            for chain, value in zip(chains, sums, strict=True):
                 chain[at.whole] = value
             return found
 
@@ -77,7 +83,7 @@ class Rows(Unit):
         for rows in self._chains_of_rows(part):
             for bunch in self._bunches(part, job.sum_bunched, hidden, rows):
                 for wanted in either(parameters.wanted(job)):
-                    each = partial(terms, bunch, self._recent(part) if wanted else [])
+                    each = partial(terms, bunch, self._chain(part, bunch.first) if wanted else [])
                     sums = sum_runs(length, (len(bunch.runs), 2), job.real, each)
                     self._store_sums(part, bunch, sums)
 
@@ -113,33 +119,42 @@ class Rows(Unit):
         for field, value in enumerate(sums):
             self.partial(field, part).set(bunch.places, value)
 
-    def _recent(self, part: Value) -> list[Pointer]:
-        """Where the terms of dbias and dweight gather for CHAIN rows, on their way to the slot."""
-        return [self.chains.row(field) + part * self.job.part_length for field in range(2)]
+    def _block(self, part: Value) -> list[Pointer]:
+        """Where the terms of dbias and dweight gather for some chains, on their way to the slot."""
+        job, kept = self.job, self.job.block_units > 0
+        start = choose(kept, self._kept, self.chains.first) + part * job.part_length
+        return [start, start + where(kept, job.slot_pitch, self.chains.pitch)]
+
+    def _in_first_chain(self, row: Value) -> Value:
+        return (self._before + row) & (self.job.block_rows - 1) < CHAIN
+
+    def _chain(self, part: Value, row: Value) -> list[Pointer]:
+        """Where they gather for CHAIN rows. A block's first chain needs no room of its own."""
+        own = [self.chains.row(2 + field) + part * self.job.part_length for field in range(2)]
+        first = self._in_first_chain(row)
+        return [choose(first, *pair) for pair in zip(self._block(part), own, strict=True)]
 
     def _chains_of_rows(self, part: Value) -> Iterator[Any]:
-        """Ranges of rows. After each, the recent terms move to the slot if that is due."""
+        """Ranges of rows. After each, the sums move on to the block and the slot if that is due."""
         job, wanted = self.job, parameters.wanted(self.job)
         channel, length = self._columns(part)
-        recent, slots = (
-            self._recent(part),
-            [self.slot(field).shifted(channel) for field in range(2)],
-        )
-        slot_rows = job.slot_units * job.examples
-        before = self.example % slot_rows
-        rows_left = minimum(slot_rows - before, job.batch - self.example)
-        with when(wanted & (before == 0)):
-            for at in vectors(length):
-                recent[0][at.whole] = recent[1][at.whole] = 0
+        blocks, slots = self._block(part), [self.slot(field).shifted(channel) for field in range(2)]
         for start in loop(0, self.count, CHAIN):
-            stop = minimum(start + CHAIN, self.count)
-            yield start, stop
-            due = ((before + stop) % CHAIN == 0) | (stop == rows_left)
-            with when(wanted & due & (job.one_chain == 0)):
+            stop, chains = minimum(start + CHAIN, self.count), self._chain(part, start)
+            with when(wanted & ((self._before + start) % CHAIN == 0)):
                 for at in vectors(length):
-                    for slot, chain in zip(slots, recent, strict=True):
-                        slot.add(at, chain[at], before + stop <= CHAIN)
-                        chain[at.whole] = 0
+                    chains[0][at.whole] = chains[1][at.whole] = 0
+            yield start, stop
+            done, last = self._before + stop, stop == self._rows_left
+            with when(wanted & (last | (done % CHAIN == 0)) & ~self._in_first_chain(start)):
+                for at in vectors(length):
+                    for block, chain in zip(blocks, chains, strict=True):
+                        block[at.whole] += chain[at.whole]
+            full = done & (job.block_rows - 1) == 0
+            with when(wanted & (last | full) & (job.block_units == 0)):
+                for at in vectors(length):
+                    for slot, block in zip(slots, blocks, strict=True):
+                        slot.add(at, block[at], done <= job.block_rows)
 
 
 class _RowsInRegisters(Rows):
@@ -152,6 +167,7 @@ class _RowsInRegisters(Rows):
     def __init__(self, unit: Rows, first: Value, size: int) -> None:
         vars(self).update(vars(unit))
         self.example, self.first, self._size = unit.example + first, unit.first + first, size
+        self._before += first
         self.table = Table(
             Pointer.local(len(Statistic._fields) * size, unit.table.first.dtype), size
         )

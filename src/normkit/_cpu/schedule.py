@@ -155,12 +155,38 @@ def _deal_slots(s: Settings, problem: Problem, family: str, sums_parameters: boo
         budget = max(cuts.SCRATCH_SHARE * elements * itemsize, min(elements * itemsize, 2**20) / 8)
         affordable = budget / (4 * s.channels * s.repeats * problem.compute.itemsize)
         slots = min(rounds, power_of_two(min(max(affordable, 2), s.work / cuts.PART), 128))
-    s.one_chain = family == "rows" and sums_parameters and s.groups == 1 and s.batch <= CHAIN
-    s.slot_units = rounds if s.one_chain else ceiling(rounds, slots)
+    if family == "rows" and sums_parameters and s.groups == 1 and s.batch <= CHAIN:
+        slots, s.block_units = 1, rounds
+    s.slot_units = ceiling(rounds, slots)
     s.slots = ceiling(rounds, s.slot_units)
     # A task for each owner gives more threads work, but skips through memory.
     skips = s.outer * s.tile * s.depth * s.inner * itemsize < L1 / 4
-    s.slot_tasks = 1 if s.slots >= (4 if skips else 64) and sums_parameters else s.owners
+    # A block of rows that goes on in an owner's next unit would meet the other owners' rows.
+    may_alternate = sums_parameters and (family != "rows" or s.examples % s.block_rows == 0)
+    s.slot_tasks = 1 if may_alternate and s.slots >= (4 if skips else 64) else s.owners
+
+
+def block_by_block(problem: Problem, variant: Variant, s: Settings) -> Settings | None:
+    """The same sums in more tasks, if they are the parameter gradients of rows.
+
+    Memory for slots is scarce, so they can be too few for a large machine. Each block of rows can
+    be a task instead, whose sums are kept until `parameters.finish` adds them in the slots' order.
+    """
+    slot_rows, examples = s.slot_units * s.examples, min(s.examples, s.block_rows)
+    sums_parameters = not variant.forward and max(s.weight_code, s.bias_code) >= 0
+    if variant.family != "rows" or not sums_parameters or s.groups > 1 or slot_rows <= s.block_rows:
+        return None
+    s = replace(s, examples=examples, units=ceiling(s.batch, examples))
+    s.slot_units, s.slot_tasks = ceiling(slot_rows, examples), ceiling(slot_rows, s.block_rows)
+    s.block_units = s.block_rows // examples
+    s.shared_bytes = s.slot_totals + _slot_bytes(s, problem)
+    return s
+
+
+def _slot_bytes(s: Settings, problem: Problem) -> int:
+    """A slot has float64 totals, and their errors if that is the compute type."""
+    copies = s.slot_tasks if s.block_units else 2
+    return padded(2 * s.slots * copies * s.slot_pitch * problem.compute.itemsize, LINE)
 
 
 def _lay_out_scratch(s: Settings, problem: Problem, family: str, sums_parameters: bool) -> None:
@@ -180,17 +206,17 @@ def _lay_out_scratch(s: Settings, problem: Problem, family: str, sums_parameters
 
     s.weight_copy, s.bias_copy = copy_of(s.weight_code), copy_of(s.bias_code)
     s.slot_pitch = padded(s.channels * s.repeats)
-    slots = s.slots * (sums_parameters and not s.one_chain)
-    s.slot_totals = place(2 * slots * s.slot_pitch * total)
+    s.slot_totals = place(_slot_bytes(s, problem) * sums_parameters)  # last, so that it can grow
     s.shared_bytes, end = end, 0
 
     s.table_pitch = s.lanes_pitch = padded(s.examples * s.tile) + LANES
     s.sums_pitch = s.sums if s.fold > 1 else padded(s.sums)
     s.table = s.lanes = place(TABLE_ROWS * s.table_pitch * real)
     s.merged = place(MOMENT_FIELDS * padded(s.sums) * FLOAT64.itemsize)
-    if family == "rows":  # dweight and dbias of the last few rows
+    if family == "rows":  # dweight and dbias of the last block of rows, and of the last chain
         s.chains_pitch = padded(s.depth) + LANES
-        s.chains = place(2 * s.chains_pitch * real * sums_parameters)
+        rows = 4 if s.slot_units * s.examples > CHAIN else 2
+        s.chains = place(rows * s.chains_pitch * real * (sums_parameters and not s.block_units))
     elif family == "transposed":  # the copies, and a vector of dweight and dbias for each channel
         s.lanes_pitch = s.examples * s.copy_length + LANES
         s.lanes = place((3 + (problem.mask is not None)) * s.lanes_pitch * real)

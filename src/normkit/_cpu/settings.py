@@ -91,8 +91,9 @@ class Settings:
     units: int = 1
     owners: int = 1  # consecutive units that have no channel in common
     slots: int = 1
-    slot_tasks: int = 1  # 1, or one for each owner
-    one_chain: int = 0  # so few rows that their parameter gradients need no slot
+    slot_tasks: int = 1  # 1, or one for each owner, or one for each kept block
+    block_rows: int = CHAIN  # whose parameter gradients the row family adds in the compute type
+    block_units: int = 0  # in a block, if each block is kept until the slots are merged
     slot_units: int = 1  # that each owner adds to a slot
     examples_per_plane: int = 0  # times 2**32, which saves the plane family a division
 

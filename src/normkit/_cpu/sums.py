@@ -150,13 +150,17 @@ def sum_vectors(
     return [result.value for result in results]
 
 
-def sum_slices(totals: Totals, at: Any, count: Any, pitch: Any, kind: ir.Type) -> Value:
-    """The sum of `count` totals, `pitch` apart, in order. `at` is lanes or an index."""
-    merged = Totals.local(LANES, kind)
-    own = Lanes(constant(0)) if isinstance(at, Lanes) else 0
-    merged.set(own, totals.get(at))
+def sum_slices(totals: Totals, at: Lanes, count: Any, pitch: Any, kind: ir.Type) -> Value:
+    """The sum of `count` totals, `pitch` apart."""
+    return sum_in_order(count, lambda number: totals.shifted(number * pitch).get(at), kind)
+
+
+def sum_in_order(count: Any, term: Callable[[Value], Value], kind: ir.Type) -> Value:
+    """Of at least one float64 vector."""
+    merged, own = Totals.local(LANES, kind), Lanes(constant(0))
+    merged.set(own, term(constant(0)))
     for number in loop(1, count):
-        merged.add(own, totals.shifted(number * pitch).get(at))
+        merged.add(own, term(number))
     return merged.get(own)
 
 
