@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 
 import normkit as nk
-from normkit._backend import Layout, Problem
 from normkit._cpu import kernels
-from normkit._cpu.schedule import block_by_block, schedule
+from normkit._cpu.schedule import block_by_block
 from normkit._cpu.sharing import Sharing, quickest
 from normkit._cpu.threads import _Threads
 from tests.contract.backends import BACKENDS
@@ -65,27 +64,6 @@ def test_any_number_of_threads_gives_the_same_bits(shaped, dtype, monkeypatch, f
             for name, result in case.run(backend).items():
                 np.testing.assert_array_equal(result, expected[name], err_msg=name)
             assert asked >= {(True, 2), (False, 2)} or not threads_at_once.usable
-
-
-@pytest.mark.parametrize("forward", [True, False])
-@pytest.mark.parametrize(
-    ("layout", "dtype"),
-    [
-        (Layout(2048, 1, 1, 768, 1), "float32"),
-        (Layout(4096, 1, 1, 4096, 1), "bfloat16"),
-        (Layout(8, 1, 1, 2**21, 1), "float32"),
-        (Layout(2**21, 1, 1, 3, 1), "float32"),
-        (Layout(64, 96, 3136, 1, 1, weight_on_outer=True), "float32"),
-        (Layout(1, 32, 64, 1, 3136), "float32"),
-        (Layout(1, 2**18, 64, 1, 1), "float32"),
-        (Layout(4, 1, 32, 10, 4096), "float32"),
-    ],
-    ids=str,
-)
-def test_a_large_machine_gets_work_for_most_of_its_threads(layout, dtype, forward):
-    real = np.dtype("float32")
-    problem = Problem(layout, np.dtype(dtype), real, real, real, center=True, eps=1e-5)
-    assert quickest(problem, *schedule(problem, forward), cap=64).threads >= 48
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "bfloat16"])

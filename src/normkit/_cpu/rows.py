@@ -130,7 +130,8 @@ class Rows(Unit):
 
     def _chain(self, part: Value, row: Value) -> list[Pointer]:
         """Where they gather for CHAIN rows. A block's first chain needs no room of its own."""
-        own = [self.chains.row(2 + field) + part * self.job.part_length for field in range(2)]
+        after = where(self.job.block_units > 0, 0, 2)  # the worker's own block, if it has one
+        own = [self.chains.row(after + field) + part * self.job.part_length for field in range(2)]
         first = self._in_first_chain(row)
         return [choose(first, *pair) for pair in zip(self._block(part), own, strict=True)]
 

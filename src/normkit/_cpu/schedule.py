@@ -179,14 +179,8 @@ def block_by_block(problem: Problem, variant: Variant, s: Settings) -> Settings 
     s = replace(s, examples=examples, units=ceiling(s.batch, examples))
     s.slot_units, s.slot_tasks = ceiling(slot_rows, examples), ceiling(slot_rows, s.block_rows)
     s.block_units = s.block_rows // examples
-    s.shared_bytes = s.slot_totals + _slot_bytes(s, problem)
+    _lay_out_scratch(s, problem, variant.family, sums_parameters)
     return s
-
-
-def _slot_bytes(s: Settings, problem: Problem) -> int:
-    """A slot has float64 totals, and their errors if that is the compute type."""
-    copies = s.slot_tasks if s.block_units else 2
-    return padded(2 * s.slots * copies * s.slot_pitch * problem.compute.itemsize, LINE)
 
 
 def _lay_out_scratch(s: Settings, problem: Problem, family: str, sums_parameters: bool) -> None:
@@ -206,7 +200,8 @@ def _lay_out_scratch(s: Settings, problem: Problem, family: str, sums_parameters
 
     s.weight_copy, s.bias_copy = copy_of(s.weight_code), copy_of(s.bias_code)
     s.slot_pitch = padded(s.channels * s.repeats)
-    s.slot_totals = place(_slot_bytes(s, problem) * sums_parameters)  # last, so that it can grow
+    slot_sum = s.slot_tasks * real if s.block_units else total
+    s.slot_totals = place(2 * s.slots * s.slot_pitch * slot_sum * sums_parameters)
     s.shared_bytes, end = end, 0
 
     s.table_pitch = s.lanes_pitch = padded(s.examples * s.tile) + LANES
@@ -215,8 +210,8 @@ def _lay_out_scratch(s: Settings, problem: Problem, family: str, sums_parameters
     s.merged = place(MOMENT_FIELDS * padded(s.sums) * FLOAT64.itemsize)
     if family == "rows":  # dweight and dbias of the last block of rows, and of the last chain
         s.chains_pitch = padded(s.depth) + LANES
-        rows = 4 if s.slot_units * s.examples > CHAIN else 2
-        s.chains = place(rows * s.chains_pitch * real * (sums_parameters and not s.block_units))
+        pairs = (s.block_units == 0) + (s.slot_units * s.examples > CHAIN)
+        s.chains = place(2 * pairs * s.chains_pitch * real * sums_parameters)
     elif family == "transposed":  # the copies, and a vector of dweight and dbias for each channel
         s.lanes_pitch = s.examples * s.copy_length + LANES
         s.lanes = place((3 + (problem.mask is not None)) * s.lanes_pitch * real)

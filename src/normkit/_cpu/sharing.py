@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import NamedTuple
 
 from normkit._backend import Problem
@@ -10,6 +11,7 @@ from normkit._cpu.schedule import block_by_block
 from normkit._cpu.settings import Settings, Variant
 
 _THREAD_WORK = 32768  # the fewest elements that are worth a thread
+_THREAD_SCRATCH = 2**16  # bytes that each may have; what it needs beyond them counts as shared
 _SPLIT_COST = 8192  # starting the threads for a unit, in elements
 _KEEPING_COST = 1.25  # kept blocks go out to memory and come back
 
@@ -30,8 +32,9 @@ def quickest(problem: Problem, variant: Variant, s: Settings, cap: int) -> Shari
 
     def shared(settings: Settings, split: bool) -> tuple[float, Sharing]:
         tasks = settings.parts if split else settings.slots * settings.slot_tasks
-        cost = s.work * ceiling(tasks, most) / tasks + split * s.units * _SPLIT_COST
-        return cost, Sharing(settings, min(most, tasks), split)
+        threads = min(most, tasks, most if split else _affordable_threads(problem, settings))
+        cost = s.work * ceiling(tasks, threads) / tasks + split * s.units * _SPLIT_COST
+        return cost, Sharing(settings, threads, split)
 
     cost, best = min(shared(s, False), shared(s, True), key=lambda way: way[0])
     if cost > _KEEPING_COST * s.work / most and (finer := block_by_block(problem, variant, s)):
@@ -39,3 +42,10 @@ def quickest(problem: Problem, variant: Variant, s: Settings, cap: int) -> Shari
         if _KEEPING_COST * finer_cost < cost:
             return way
     return best
+
+
+def _affordable_threads(problem: Problem, s: Settings) -> int:
+    if s.worker_bytes <= _THREAD_SCRATCH:
+        return sys.maxsize
+    room = max(problem.layout.size * problem.dtype.itemsize // 10, 2**20) - s.shared_bytes
+    return max(room // (s.worker_bytes - _THREAD_SCRATCH), 2)

@@ -1,0 +1,50 @@
+"""How work would be shared out on a machine with 64 cores. No kernel runs."""
+
+import numpy as np
+import pytest
+
+from normkit._backend import FLOAT32, Layout, Problem
+from normkit._cpu.schedule import schedule
+from normkit._cpu.sharing import quickest
+
+
+def shared(layout, dtype, forward):
+    problem = Problem(layout, np.dtype(dtype), FLOAT32, FLOAT32, FLOAT32, center=True, eps=1e-5)
+    return quickest(problem, *schedule(problem, forward), cap=64)
+
+
+@pytest.mark.parametrize("forward", [True, False])
+@pytest.mark.parametrize(
+    ("layout", "dtype"),
+    [
+        (Layout(2048, 1, 1, 768, 1), "float32"),
+        (Layout(4096, 1, 1, 4096, 1), "float16"),
+        (Layout(8, 1, 1, 2**21, 1), "float32"),
+        (Layout(2**21, 1, 1, 3, 1), "float32"),
+        (Layout(64, 96, 3136, 1, 1, weight_on_outer=True), "float32"),
+        (Layout(1, 32, 64, 1, 3136), "float32"),
+        (Layout(1, 2**18, 64, 1, 1), "float32"),
+        (Layout(4, 1, 32, 10, 4096), "float32"),
+    ],
+    ids=str,
+)
+def test_a_large_machine_gets_work_for_most_of_its_threads(layout, dtype, forward):
+    assert shared(layout, dtype, forward).threads >= 32
+
+
+@pytest.mark.parametrize("forward", [True, False])
+@pytest.mark.parametrize(
+    "layout",
+    [
+        Layout(2048, 1, 1, 768, 1),
+        Layout(4096, 1, 1, 4096, 1),
+        Layout(200, 1, 1, 20_000, 1),
+        Layout(160, 1, 1, 4000, 2),
+        Layout(128, 7, 1, 4000, 1),
+        Layout(1300, 400, 2, 1, 1, weight_on_outer=True),
+    ],
+    ids=str,
+)
+def test_many_threads_keep_within_the_scratch_limit(layout, forward):
+    way = shared(layout, "float32", forward)
+    assert way.scratch_bytes <= max(0.4 * layout.size, 2**20) + way.threads * 2**16
