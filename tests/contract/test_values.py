@@ -330,6 +330,19 @@ def test_long_sums_of_equal_terms(backend, call, dtype):
 
 
 @pytest.mark.large
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_squares_that_vanish_beside_the_first(backend, dtype):
+    """Each square of its channel, and each other channel's sum, is just under half its ulp."""
+    case = draw(call("group", 4096, 16, 15, groups=1, channel_axis=-1), dtype, eps=0.0)
+    lost = np.sqrt(0.4999 * np.finfo(dtype).eps)
+    case.x[:], case.x[..., 0] = lost / 4, lost
+    case.x[:, 1::2] *= -1
+    case.x[:, 0, 0] = np.linspace(1, 1.004, len(case.x))
+    case.weight[:], case.bias[:] = 1.06, 0
+    case.check(backend)
+
+
+@pytest.mark.large
 def test_half_gradients_are_summed_in_float32(backend):
     case = draw(call("layer", 8192, 24), ml_dtypes.bfloat16)
     case.dy[...] = 1

@@ -132,18 +132,22 @@ def sum_runs(
 
 
 def sum_vectors(
-    count: Value, fields: int, kind: ir.Type, terms: Callable[[Value], Sequence[Term]]
+    count: Value,
+    fields: int,
+    kind: ir.Type,
+    terms: Callable[[Value], Sequence[Term]],
+    chain: int = CHAIN,
 ) -> list[Value]:
-    """Sums of `count` vectors each, lane by lane."""
+    """Sums of `count` vectors each, lane by lane, with `chain` terms in a row at most."""
     totals, own = [Totals.local(LANES, kind) for _ in range(fields)], Lanes(constant(0))
     results = [Cell(splat(constant(0, kind))) for _ in range(fields)]
-    for start in loop(0, count, CHAIN):
+    for start in loop(0, count, chain):
         chains = Chains(fields, kind)
-        for number in loop(start, minimum(start + CHAIN, count)):
+        for number in loop(start, minimum(start + chain, count)):
             chains.add(terms(number))
         for result, value in zip(results, chains.values, strict=True):
             result.value = value
-        with when(count > CHAIN):
+        with when(count > chain):
             for total, result in zip(totals, results, strict=True):
                 total.add(own, result.value, fresh=start == 0)
                 result.value = total.get(own).to(kind)

@@ -17,6 +17,7 @@ from normkit._cpu.formulas import AddedRun, Run, Statistic
 from normkit._cpu.job import Job
 from normkit._cpu.machine import LANES
 from normkit._cpu.memory import BYTE, Pointer, Table
+from normkit._cpu.settings import CHAIN
 from normkit._cpu.sums import Term, sum_vectors
 from normkit._cpu.unit import Unit
 from normkit._cpu.vector import (
@@ -106,7 +107,8 @@ class Transposed(Unit):
         fields, length = 2 + (job.variant.mask != "none"), job.piece_length * job.join
         for group in self._groups(0, self.groups):
             piece_sums = partial(group.sum_piece, Run.deviation_terms, fields, length)
-            sums = sum_vectors(job.pieces // job.join, fields, job.real, piece_sums)
+            # The pieces are chains already, and two whole ones would use up y's bound.
+            sums = sum_vectors(job.pieces // job.join, fields, job.real, piece_sums, CHAIN // 2)
             self._store_sums(group, [*sums, (job.pieces * job.piece_length).to(F64)][:3])
 
     def normalize(self, part: Value) -> None:
