@@ -41,7 +41,16 @@ def test_many_short_runs(backend, call, kind):
     add_mask(draw(call, mean=1e4), kind).check(backend)
 
 
-@every([call("layer", 20, 5), call("layer", 20, 50), call("layer", 20, 5, 3, axis=1)])
+@every(
+    [
+        call("layer", 20, 5),
+        call("layer", 20, 50),
+        call("layer", 20, 5, 3, axis=1),
+        call("group", 32, 6, 3, groups=2),
+        call("group", 3, 6, 50, groups=2),
+        call("group", 3, 50, 6, groups=2, channel_axis=-1),
+    ]
+)
 def test_a_masked_features_weight_may_be_nan(backend, call):
     case = draw(call)
     case.options["mask"] = case.spread(np.arange(len(case.weight)) > 0).copy()

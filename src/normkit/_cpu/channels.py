@@ -86,7 +86,8 @@ class ChannelUnit(Unit):
                     )
                     slot.add(at, total, opens_slot)
             for at in short_vectors(self.examples * self.channels):
-                sums[at.whole] = sums[at] * self._weights(at)
+                total = sums[at]  # where all is masked, the weight may be NaN
+                sums[at.whole] = where(total != 0, total * self._weights(at), 0)
         self._merge_neighbours(2, self.count, job.depth)
 
     def _weights(self, at: Lanes) -> Value:
