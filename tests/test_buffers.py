@@ -115,3 +115,14 @@ def test_scratch_memory_is_small_and_nothing_is_copied(shaped, layout, dtype):
     nk.release_memory()
     results, peak = traced(both)
     assert peak - sum(result.nbytes for result in results) < max(0.1 * case.x.nbytes, 2**20)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("channels", [1170, 2340])
+def test_repeated_parameters_leave_scratch_memory_small(channels, dtype):
+    case = draw(call("layer", 25, channels, 7, axis=1), dtype)
+    _, saved = nk.layer_norm_forward(**case.inputs())
+    nk.backward(case.dy, saved)
+    nk.release_memory()
+    gradients, peak = traced(lambda: nk.backward(case.dy, saved))
+    assert peak - gradients.x.nbytes < 2**20

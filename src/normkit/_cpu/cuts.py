@@ -17,6 +17,7 @@ SCRATCH_SHARE = 0.03  # of x, for the parts' sums and for the slots each
 _STRIPS = (1024, 512, 256, 128)  # columns in a unit; narrower ones defeat the hardware's prefetch
 _SHORT = 256  # runs up to this length gain from being bunched even without shared parameters
 _MOST_PARTS = 256
+_REPEATED = 65536  # bytes of a repeated parameter; backward's scratch takes nine times as many
 
 
 def ceiling(a: int, b: int) -> int:
@@ -98,7 +99,8 @@ def cut_columns(s: Settings, problem: Problem, read: int) -> None:
     s.mask_period = width if s.mask_channel else s.inner if s.mask_inner else 1
     # Folded rows with different weights need those repeated, to the size of an example.
     across = problem.layout.weight_on_outer
-    repeatable = width < LANES and (s.outer * width <= SEGMENT or s.batch >= 256)
+    small = s.outer * width * problem.compute.itemsize <= _REPEATED
+    repeatable = width < LANES and (small or s.batch >= 256)
     if s.tiles == 1 and (repeatable or not across):
         s.fold = _fold(s, problem, width)
     if across and s.fold > 1:
