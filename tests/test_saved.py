@@ -8,7 +8,9 @@ import pytest
 import torch
 
 import normkit as nk
-from tests.contract.cases import call, draw
+from normkit._cpu import cuts
+from tests.contract.cases import call, draw, every
+from tests.reference import assert_within_bounds
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda saved: pickle.loads(pickle.dumps(saved))])
@@ -19,6 +21,17 @@ def test_a_copy_gives_the_same_gradients(clone, put):
     gradients = (nk.backward(put(case.dy), each)[:3] for each in (clone(saved), saved))
     for result, expected in zip(*gradients, strict=True):
         np.testing.assert_array_equal(result, expected)
+
+
+@every([call("instance", 250, 3, 4), call("layer", 250, 3, 5, axis=1)])
+def test_a_pickle_serves_a_machine_with_other_caches(call, monkeypatch, fresh_plans):
+    case = draw(call)
+    monkeypatch.setattr(cuts, "L1", 48 << 10)
+    pickled = pickle.dumps(getattr(nk, f"{call.norm}_forward")(**case.inputs())[1])
+    monkeypatch.setattr(cuts, "L1", 32 << 10)
+    fresh_plans()
+    g = nk.backward(case.dy, pickle.loads(pickled))
+    assert_within_bounds(case.expected(), dx=g.x, dweight=g.weight, dbias=g.bias)
 
 
 @pytest.mark.parametrize("name", ["x", "weight", "mask"])

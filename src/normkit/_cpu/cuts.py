@@ -140,7 +140,6 @@ def _fold(s: Settings, problem: Problem, width: int) -> int:
 
 
 def cut_transposed(s: Settings, problem: Problem) -> None:
-    """It sets the statistics' order, so it must not depend on the direction or on x's dtype."""
     span, room = s.depth * s.inner, L1 // 6 // problem.compute.itemsize // LANES
     s.tile = s.groups if s.outer > 1 else min(s.groups, max(room // span, 1))
     s.tiles = ceiling(s.groups, s.tile)

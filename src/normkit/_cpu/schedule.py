@@ -16,6 +16,7 @@ from normkit._cpu import cuts
 from normkit._cpu.cuts import ceiling, padded, power_of_two
 from normkit._cpu.machine import L1, LANES, LAST_LEVEL, LINE
 from normkit._cpu.settings import (
+    BLOCK,
     CHAIN,
     LONG_STREAM,
     STRIPES,
@@ -120,16 +121,16 @@ def _choose_family(problem: Problem, s: Settings) -> str:
 
 
 def _is_small(problem: Problem) -> bool:
-    """Forward and backward must agree, and a row must not depend on its batch."""
+    """Forward and backward must agree on any machines, and a row must not depend on its batch."""
     batch, outer, groups, depth, inner, weight_on_outer = problem.layout
     if outer == groups == inner == 1:
         return depth < NARROW
-    if batch < 0.75 * padded(batch) or (outer > 1 and inner > 1):
+    if batch < 0.75 * padded(batch, BLOCK) or (outer > 1 and inner > 1):
         return False
     if outer == 1:
         return inner < NARROW and depth * inner <= (_SMALL if inner > 1 else NARROW)
     width = groups * depth
-    if 2 * width <= LANES and weight_on_outer:  # other narrow rows can be folded
+    if 2 * width <= BLOCK and weight_on_outer:  # other narrow rows can be folded
         return outer * width * problem.compute.itemsize <= 16 * _SMALL
     return outer * width <= _SMALL and (width < NARROW or (outer <= 4 and depth > 1))
 

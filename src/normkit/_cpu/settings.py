@@ -11,6 +11,7 @@ from normkit._cpu.machine import LINE, VECTOR_REGISTERS
 
 CHAIN = 16  # terms that may be added in a row in the compute type
 SAMPLES = 32  # rows or places that give the first pivot, where a second pass would be dear
+BLOCK = 16  # examples that fill whole vectors on every machine
 TABLE_ROWS = 10
 SWITCHES = 32  # the most values of a mask that fit a word
 STRIPES = 8  # a result's memory is dealt into these, of which some may be written past the cache

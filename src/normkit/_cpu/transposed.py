@@ -17,7 +17,7 @@ from normkit._cpu.formulas import AddedRun, Run, Statistic
 from normkit._cpu.job import Job
 from normkit._cpu.machine import LANES
 from normkit._cpu.memory import BYTE, Pointer, Table
-from normkit._cpu.settings import CHAIN
+from normkit._cpu.settings import BLOCK, CHAIN
 from normkit._cpu.sums import Term, sum_vectors
 from normkit._cpu.unit import Unit
 from normkit._cpu.vector import (
@@ -83,7 +83,7 @@ class Transposed(Unit):
 
     def __init__(self, job: Job, number: Value, worker: Value) -> None:
         super().__init__(job, number, worker)
-        self.first = self.example * job.groups + self.group * self.examples
+        self.first = constant(0)
         self._channel = self.group * job.group_channels
         self._length = job.outer * self.groups * job.depth * job.inner  # of an example's share
 
@@ -92,6 +92,17 @@ class Transposed(Unit):
 
     def merge_parts(self, fields: int, parts: Value) -> None:
         """The sums are in place."""
+
+    def saved_places(self) -> Iterator[tuple[Lanes, Lanes]]:
+        """Each BLOCK of examples lists one group after the other, however units are cut."""
+        job = self.job
+        for group in loop(0, self.groups):
+            for at in short_vectors(self.examples):
+                block = (self.example + at.start) & -BLOCK
+                before = block * job.groups + (self.group + group) * minimum(
+                    job.batch - block, BLOCK
+                )
+                yield at.shifted(group * self.examples), at.shifted(before + self.example - block)
 
     def prepare(self) -> None:
         if self.job.variant.forward:

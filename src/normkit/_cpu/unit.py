@@ -77,6 +77,10 @@ class Unit(ABC):
         """Of the statistics in the table."""
         return short_vectors(self.count)
 
+    def saved_places(self) -> Iterator[tuple[Lanes, Lanes]]:
+        """In the table, and in `stats` from `first` on. Another machine may read the latter."""
+        return ((at, at) for at in self.places())
+
     def each_part(self, step: str, parts: Value, *values: Value, backwards: bool = False) -> None:
         """Call the method `step(part, *values)`, on several threads if they share out parts."""
 
@@ -134,9 +138,9 @@ class Unit(ABC):
     def publish(self) -> None:
         job = self.job
         with when(job.stats.present):
-            for at in self.places():
+            for at, saved in self.saved_places():
                 for field in range(STATS_FIELDS):
-                    self._results(job.stats).row(field)[at] = self.table.row(field)[at.whole]
+                    self._results(job.stats).row(field)[saved] = self.table.row(field)[at.whole]
         with when(job.moments.present):
             self.write_moments()
 
@@ -145,9 +149,9 @@ class Unit(ABC):
             settle.write_moments(self._results(self.job.moments), self.table, self.merged, at)
 
     def restore(self) -> None:
-        for at in self.places():
+        for at, saved in self.saved_places():
             for field in range(STATS_FIELDS):
-                self.table.row(field)[at.whole] = self._results(self.job.stats).row(field)[at]
+                self.table.row(field)[at.whole] = self._results(self.job.stats).row(field)[saved]
 
     def adopt_means(self) -> None:
         """mean(g) and mean(g * h) of given statistics, which are 0 if these are constants."""
