@@ -138,7 +138,12 @@ def test_extreme_gradients_of_both_kinds_in_one_call(backend, call, dtype):
 
 @pytest.mark.parametrize(
     ("sd", "weight", "dy"),
-    [(1e20, 1e30, 1e20), (1e-20, 1e-30, 1e-20), (1e-20, 1e30, 1e-30), (1e20, 1e-30, 1e30)],
+    [
+        (1e20, 1e30, 1e20),
+        (1e-20, 1e-30, 1e-20),
+        (1e-20, 1e30, 1e-30),
+        (1e20, 1e-30, 1e30),
+    ],
 )
 @every([*CALLS, call("add_layer", 3, 37)])
 def test_extreme_weights(backend, call, sd, weight, dy):
@@ -149,6 +154,14 @@ def test_extreme_weights(backend, call, sd, weight, dy):
         if (array := getattr(case, name)) is not None:
             setattr(case, name, array.astype(np.float32))
     case.check(backend)
+
+
+@pytest.mark.parametrize("sd", [0.1, 10])
+@every(CALLS)
+def test_a_large_weight_brings_a_subnormal_dy_into_range(backend, call, sd):
+    case = draw(call, sd=sd)
+    case.weight, case.dy = case.weight * 1e10, case.dy * np.float32(1e-43)
+    assert_within_bounds(case.expected(), dx=case.run(backend)["dx"])
 
 
 @pytest.mark.parametrize("eps", [1e-60, 1e-42, 1e-12, 1.0, 1e30, 1e50])

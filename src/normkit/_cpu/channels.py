@@ -90,6 +90,9 @@ class ChannelUnit(Unit):
                 sums[at.whole] = where(total != 0, total * self._weights(at), 0)
         self._merge_neighbours(2, self.count, job.depth)
 
+    def late_gain(self) -> Value:
+        return self.weight.gain(self.channel, self.channels)
+
     def _weights(self, at: Lanes) -> Value:
         """Of the unit's channels, example after example. Only single examples have wider ones."""
         weights = Cell(self.lanes.row(WEIGHT)[at])

@@ -19,6 +19,7 @@ from normkit._cpu.memory import Table
 from normkit._cpu.settings import CHAIN, SAMPLES
 from normkit._cpu.settle import SAMPLE
 from normkit._cpu.sums import Term, plus, sum_runs
+from normkit._cpu.unit import Unit
 from normkit._cpu.vector import (
     F64,
     I32,
@@ -201,6 +202,8 @@ class Across(Columns):
 
     def weigh_sums(self) -> None:
         """They are sums of g already."""
+
+    late_gain = Unit.late_gain
 
 
 class _ColumnSums:

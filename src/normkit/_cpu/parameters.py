@@ -14,14 +14,19 @@ from normkit._cpu.memory import Pointer, typed
 from normkit._cpu.sums import Totals, sum_in_order, sum_neighbours, sum_slices
 from normkit._cpu.team import share
 from normkit._cpu.vector import (
+    F64,
+    Cell,
     Lanes,
     Value,
     any_lane,
     constant,
     either,
     first_lanes,
+    largest_lane,
     loop,
     minimum,
+    short_vectors,
+    splat,
     vectors,
     when,
     where,
@@ -41,6 +46,14 @@ class Parameter(NamedTuple):
 
     def vector(self, channel: Value, at: Lanes) -> Value:
         return self.starting(channel + at.start)[Lanes(at.start * 0, at.active)]
+
+    def gain(self, channel: Value, count: Value) -> Value:
+        """At least 1, and at least each of some values' magnitudes. NaN does not count."""
+        largest = Cell(splat(constant(1, self.values.kind)))
+        for at in short_vectors(where(self.present, count, 0)):
+            size = abs(self.vector(channel, at))
+            largest.value = where(size > largest.value, size, largest.value)
+        return largest_lane(largest.value).to(F64)
 
 
 def scratch(job: Job) -> Value:

@@ -135,14 +135,17 @@ def write_moments(moments: Table, table: Table, sums: Table, at: Lanes) -> None:
         moments.row(number)[at] = field
 
 
-def check_gradient_range(job: Job, table: Table, sums: Table, at: Lanes) -> None:
-    """Flag sums of g and g * h that suggest an overflow, or an underflow that rstd would expose."""
+def check_gradient_range(job: Job, table: Table, sums: Table, at: Lanes, gain: Value) -> None:
+    """Flag sums of g and g * h that suggest an overflow, or an underflow that dx would expose.
+
+    Weights have multiplied them by at most `gain` since their terms were added.
+    """
     _, tiny, _ = _RANGES[job.real]
     size = abs(sums.row(0)[at]) + abs(sums.row(1)[at])
     rstd = table.row(RSTD)[at].to(F64) * table.row(SCALE)[at].to(F64)
-    near_underflow = job.size * (tiny * 2.0**-30)
+    near_underflow = job.size * (tiny * 2.0**-30) * gain
     # A sum of exactly 0 nearly always comes from a dy of 0.
-    exposed = (rstd > where(size > 0, 1, constant(2**22, F64))) & (table.row(COUNT)[at] > 0)
+    exposed = (rstd > where(size > 0, 1 / gain, 2**22)) & (table.row(COUNT)[at] > 0)
     small = (size < near_underflow) & exposed
     job.raise_flag("huge", any_lane(~(size < 1 / tiny), at))
     job.raise_flag("tiny", any_lane(small, at))

@@ -85,6 +85,7 @@ class Transposed(Unit):
         super().__init__(job, number, worker)
         self.first = constant(0)
         self._channel = self.group * job.group_channels
+        self._channels = (self.groups - 1) * job.group_channels + job.pieces
         self._length = job.outer * self.groups * job.depth * job.inner  # of an example's share
 
     def each_part(self, step: str, parts: Value, *values: Value, backwards: bool = False) -> None:
@@ -127,8 +128,7 @@ class Transposed(Unit):
 
     def sum_gradients(self, part: Value) -> None:
         """The terms of dbias and dweight gather in a vector for each channel."""
-        job = self.job
-        channels = (self.groups - 1) * job.group_channels + job.pieces
+        job, channels = self.job, self._channels
 
         def weighted_sums(group: _Group, piece: Value) -> list[Term]:
             sums = group.sum_piece(Run.gradient_terms, 2, job.piece_length, piece)
@@ -151,6 +151,9 @@ class Transposed(Unit):
                     recent = Table(self.chains.row(field) + at.start * LANES, LANES)
                     total = lane_sums([recent.row(channel)[_ALL] for channel in range(LANES)])
                     slot.add(at, total, self.opens_slot & (first == 0))
+
+    def late_gain(self) -> Value:
+        return self.weight.gain(self._channel, self._channels)
 
     def differentiate(self, part: Value) -> None:
         self._write(Run.input_gradient, self.weight)

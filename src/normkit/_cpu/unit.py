@@ -167,8 +167,13 @@ class Unit(ABC):
         """Find each statistic's sums of g and g * h."""
         self.merge_parts(2, self.job.parts)
         self.weigh_sums()
+        gain = self.late_gain()
         for at in self.places():
-            settle.check_gradient_range(self.job, self.table, self.merged, at)
+            settle.check_gradient_range(self.job, self.table, self.merged, at, gain)
+
+    def late_gain(self) -> Value:
+        """The largest weight that is applied to sums and not to their terms, and at least 1."""
+        return constant(1, F64)
 
     def weigh_sums(self) -> None:  # noqa: B027
         """Turn sums of dy and dy * h into sums of g and g * h, unless they are those already."""

@@ -193,6 +193,12 @@ def any_lane(flags: Value, at: Lanes | None = None) -> Value:
     return lane_bits(flags) != 0
 
 
+def largest_lane(vector: Value) -> Value:
+    return Value(
+        call(f"llvm.vector.reduce.fmax.{type_name(vector.ir.type)}", vector.kind, vector.ir)
+    )
+
+
 def lane_sums(vectors: list[Value]) -> Value:
     """A vector of each given vector's sum. Their number, a power of two, changes no bits."""
     emit, values, span = builder(), [vector.ir for vector in vectors], LANES
