@@ -24,7 +24,6 @@ from normkit._cpu.vector import (
     Value,
     constant,
     either,
-    first_lanes,
     loop,
     repeat,
     short_vectors,
@@ -107,7 +106,7 @@ class Bunch(NamedTuple):
             for first in loop(start, stop, LANES):
                 yield Lanes(first, past_cache=past_cache)
         with when(done.value < self.length):
-            yield first_lanes(done.value, self.length - done.value)
+            yield Lanes(done.value, self.length - done.value)
 
     def skip(self) -> None:
         """For hidden runs in a pass that writes nothing."""
@@ -127,11 +126,11 @@ Locate: TypeAlias = Callable[[Value], tuple[Run, Statistic | None]]
 
 
 def bunch_numbers(
-    job: Job, numbers: tuple[Any, Value], bunched: Value | None, locate: Locate, most: int = 4
+    job: Job, numbers: tuple[Any, Value], bunched: Value | None, locate: Locate, size: int = 0
 ) -> Iterator[tuple[Value, int]]:
     """The first number and the size of each bunch in a range of runs. Hidden runs come alone."""
     start, stop = constant(numbers[0]), numbers[1]
-    size = min(bunch_size(job.variant.compute), most)
+    size = size or bunch_size(job.variant.compute)
     if bunched is None or size == 1:
         yield from ((number, 1) for number in loop(start, stop))
     elif job.variant.mask != "runs":
@@ -172,8 +171,8 @@ def bunches(
     bunched: Value | None,
     locate: Locate,
     hidden: Callable[[Bunch], None],
-    most: int = 4,
+    size: int = 0,
 ) -> Iterator[Bunch]:
     """A range of runs, in bunches if `bunched`, or alone. Those a mask hides go to `hidden`."""
-    for first, size in bunch_numbers(job, numbers, bunched, locate, most):
-        yield from visible(job, first, size, length, locate, hidden)
+    for first, count in bunch_numbers(job, numbers, bunched, locate, size):
+        yield from visible(job, first, count, length, locate, hidden)

@@ -133,7 +133,7 @@ class ChannelUnit(Unit):
             for single in either(span == 1):
                 if single:
                     for at in short_vectors(count):
-                        target[at.whole] = source(at.start)[Lanes(constant(0), at.active)]
+                        target[at.whole] = source(at.start)[Lanes(constant(0), at.limit)]
                 else:
                     for index in loop(0, count):
                         value = source(index)[0]

@@ -124,6 +124,8 @@ class Columns(ChannelUnit):
         most: int = 4,
     ) -> Iterator[Bunch]:
         job = self.job
+        # Rows share their statistics and sums, so more of them take hardly more registers.
+        size = min(16 // job.variant.compute.itemsize, most)
         whole_rows, row_length = job.outer // job.fold, job.groups * self.lane_span
         first, step = part * job.part_rows, job.fold
         stop = first + job.part_rows
@@ -151,7 +153,7 @@ class Columns(ChannelUnit):
             folded = where(short == 0, job.fold, left_over)
             rows, length = (start, minimum(stop, whole_rows + short)), folded * self.columns
             locator = partial(locate, folded=folded)
-            yield from bunches(job, rows, length, constant(1), locator, hidden, most)
+            yield from bunches(job, rows, length, constant(1), locator, hidden, size)
 
 
 class Across(Columns):

@@ -16,7 +16,6 @@ from normkit._cpu.vector import (
     Lanes,
     Value,
     constant,
-    first_lanes,
     fma,
     lane_bits,
     lane_numbers,
@@ -173,7 +172,7 @@ class SwitchedRun(Run):
     def __init__(self, run: Run, switches: Value, bits: Pointer) -> None:
         """`bits` has 2**n in the lanes that the mask's value n applies to."""
         super().__init__(run.job, run.start, run.mask_start)
-        self._visible = lane_bits(self.mask[first_lanes(constant(0), switches, SWITCHES)] != 0)
+        self._visible = lane_bits(self.mask[Lanes(constant(0), switches, SWITCHES)] != 0)
         self._bits = bits
 
     def valid(self, at: Lanes) -> Value:

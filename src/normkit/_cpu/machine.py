@@ -15,6 +15,11 @@ VECTOR_REGISTERS = 32 if LANES == 16 else 16  # that hold LANES float32 values e
 CONVERTS_FLOAT16 = "f16c" in FEATURES or not X86
 LINE = 64
 
+# The sizes of elements that are quick to load and to store under a mask. AMD, which alone has
+# SSE4a, runs AVX's masked stores in microcode.
+MASKED_LOADS = (1, 2, 4, 8) if LANES == 16 else (4, 8) if "avx" in FEATURES else ()
+MASKED_STORES = () if LANES < 16 and "sse4a" in FEATURES else MASKED_LOADS
+
 
 def _cache_sizes() -> dict[int, int]:
     sizes = {1: 32 << 10, 2: 512 << 10, 3: 16 << 20}  # where the system does not say

@@ -10,7 +10,7 @@ from llvmlite import ir
 
 from normkit._backend import FLOAT32, FLOAT64, FLOAT_NAMES, float_dtype
 from normkit._cpu import halves
-from normkit._cpu.machine import LANES, LINE, X86
+from normkit._cpu.machine import LANES, LINE, MASKED_LOADS, MASKED_STORES, X86
 from normkit._cpu.vector import (
     F32,
     F64,
@@ -18,11 +18,14 @@ from normkit._cpu.vector import (
     I16,
     I32,
     I64,
+    Cell,
     Lanes,
     Value,
     builder,
     call,
     constant,
+    either,
+    shuffle,
     splat,
     type_name,
     when,
@@ -76,37 +79,57 @@ class Pointer:
         return Pointer(builder().gep(self._base, [constant(offset).ir]), self.dtype, self.kind)
 
     def __getitem__(self, at: Any) -> Value:
-        place, size = self._place(at), self.dtype.itemsize
-        if isinstance(at, Lanes) and at.active is not None:
-            kind = ir.VectorType(self._stored, at.width)
-            name = f"llvm.masked.load.{type_name(kind)}.p0"
-            raw = Value(call(name, kind, place, I32(size), at.active.ir, kind(None)))
-            if raw.is_float:
-                # Or LLVM folds the load into a masked FMA, and unfolds it again without the mask.
-                raw = Value(call(f"llvm.arithmetic.fence.{type_name(kind)}", kind, raw.ir))
-        else:
-            raw = Value(builder().load(place, align=size))
-        return self._number(raw)
+        return self._number(self._load(at))
 
     def __setitem__(self, at: Any, value: Any) -> None:
-        place, raw, size = self._place(at), self._raw(at, value), self.dtype.itemsize
-        if isinstance(at, Lanes) and at.active is not None:
-            name = f"llvm.masked.store.{type_name(raw.type)}.p0"
-            call(name, _VOID, raw, place, I32(size), at.active.ir)
-        elif isinstance(at, Lanes) and at.past_cache:
-            store = builder().store(raw, place, align=LANES * size)
-            store.set_metadata("nontemporal", builder().module.add_metadata([I32(1)]))
-        else:
-            builder().store(raw, place, align=size)
+        self._store(at, self._raw(at, value))
 
     def rounded(self, value: Value) -> Value:
         """What a read would give after writing the value."""
-        return self._number(Value(self._raw(None, value)))
+        return self._number(self._raw(None, value))
 
     def prefetch(self, at: Lanes, level: int) -> None:
         for lane in range(0, LANES, LINE // self.dtype.itemsize):
             place = builder().bitcast((self + (at.start + lane))._base, I8.as_pointer())
             call("llvm.prefetch.p0", _VOID, place, I32(0), I32(4 - level), I32(1))
+
+    def _load(self, at: Any) -> Value:
+        place, size = self._place(at), self.dtype.itemsize
+        if not isinstance(at, Lanes) or (active := at.active) is None:
+            return Value(builder().load(place, align=size))
+        kind = ir.VectorType(self._stored, at.width)
+        if size not in MASKED_LOADS:
+            loaded = Cell(Value(kind(None)))
+            for piece in _pieces(at, last_first=True):
+                front = self._load(piece)
+                wide = shuffle(front, front, (lane % piece.width for lane in range(at.width)))
+                rest = range(at.width, 2 * at.width - piece.width)
+                loaded.value = shuffle(wide, loaded.value, [*range(piece.width), *rest])
+            return loaded.value
+        name = f"llvm.masked.load.{type_name(kind)}.p0"
+        raw = Value(call(name, kind, place, I32(size), active.ir, kind(None)))
+        if raw.is_float:
+            # Or LLVM folds the load into a masked FMA, and unfolds it again without the mask.
+            raw = Value(call(f"llvm.arithmetic.fence.{type_name(kind)}", kind, raw.ir))
+        return raw
+
+    def _store(self, at: Any, raw: Value) -> None:
+        place, size = self._place(at), self.dtype.itemsize
+        if not isinstance(at, Lanes) or (active := at.active) is None:
+            if isinstance(at, Lanes) and at.past_cache:
+                store = builder().store(raw.ir, place, align=LANES * size)
+                store.set_metadata("nontemporal", builder().module.add_metadata([I32(1)]))
+            else:
+                builder().store(raw.ir, place, align=size)
+        elif size in MASKED_STORES:
+            name = f"llvm.masked.store.{type_name(raw.ir.type)}.p0"
+            call(name, _VOID, raw.ir, place, I32(size), active.ir)
+        else:
+            left = Cell(raw)
+            for piece in _pieces(at):
+                lanes = left.value
+                self._store(piece, shuffle(lanes, lanes, range(piece.width)))
+                left.value = shuffle(lanes, lanes, range(piece.width, piece.width + at.width))
 
     def _place(self, at: Any) -> ir.Value:
         if not isinstance(at, Lanes):
@@ -117,13 +140,25 @@ class Pointer:
     def _number(self, raw: Value) -> Value:
         return (halves.widen(raw, self.dtype) if self._stored == I16 else raw).to(self.kind)
 
-    def _raw(self, at: Any, value: Any) -> ir.Value:
+    def _raw(self, at: Any, value: Any) -> Value:
         value = constant(value, self.kind)
         if isinstance(at, Lanes):
             value = splat(value, at.width)
         if self._stored == I16:
-            return halves.narrow(value, self.dtype).ir
-        return value.to(self._stored).ir
+            return halves.narrow(value, self.dtype)
+        return value.to(self._stored)
+
+
+def _pieces(at: Lanes, last_first: bool = False) -> Iterator[Lanes]:
+    """The lanes up to the limit, as one unmasked piece for each bit of their number."""
+    limit, widths = constant(at.limit), [1 << bit for bit in range(at.width.bit_length() - 1)]
+    for whole in either(limit >= at.width):
+        if whole:
+            yield at.whole
+            continue
+        for width in widths if last_first else reversed(widths):
+            with when(limit & width != 0):
+                yield Lanes(at.start + (limit & -2 * width), width=width)
 
 
 def choose(condition: Value, yes: Pointer, no: Pointer) -> Pointer:

@@ -21,7 +21,6 @@ from normkit._cpu.vector import (
     any_lane,
     constant,
     either,
-    first_lanes,
     largest_lane,
     loop,
     minimum,
@@ -45,7 +44,7 @@ class Parameter(NamedTuple):
         return self.values + where(self.present, channel, 0)
 
     def vector(self, channel: Value, at: Lanes) -> Value:
-        return self.starting(channel + at.start)[Lanes(at.start * 0, at.active)]
+        return self.starting(channel + at.start)[Lanes(constant(0), at.limit)]
 
     def gain(self, channel: Value, count: Value) -> Value:
         """At least 1, and at least each of some values' magnitudes. NaN does not count."""
@@ -98,7 +97,7 @@ def _repeat_in_place(values: Pointer, count: Value, repeats: Value) -> None:
     """Up to a vector of each value. Going backwards, none is overwritten before it is read."""
     for done in loop(0, count):
         index = count - 1 - done
-        values[first_lanes(index * repeats, repeats)] = values[index]
+        values[Lanes(index * repeats, repeats)] = values[index]
 
 
 def wanted(job: Job) -> Value:

@@ -25,7 +25,6 @@ from normkit._cpu.vector import (
     Lanes,
     Value,
     constant,
-    first_lanes,
     joined,
     lane_sums,
     loop,
@@ -56,7 +55,7 @@ class _Group:
 
     def __init__(self, unit: Transposed, group: Value, example: Value) -> None:
         job = self._job = unit.job
-        self._active = first_lanes(constant(0), unit.examples - example)
+        self._active = Lanes(constant(0), unit.examples - example)
         place = self._active.shifted(group * unit.examples + example)
         self.place, self.statistic = place.whole, Statistic.read(unit.table, place)
         self.channel = group * job.group_channels

@@ -188,8 +188,8 @@ def lane_bits(flags: Value) -> Value:
 
 
 def any_lane(flags: Value, at: Lanes | None = None) -> Value:
-    if at is not None and at.active is not None:
-        flags &= at.active
+    if at is not None and (active := at.active) is not None:
+        flags &= active
     return lane_bits(flags) != 0
 
 
@@ -307,10 +307,10 @@ def loop(start: Any, stop: Any, step: Any = 1) -> Iterator[Value]:
 
 
 class Lanes(NamedTuple):
-    """The place of a vector in a run: `width` elements from `start`, or only the active ones."""
+    """The place of a vector in a run: `width` elements from `start`, or the first `limit`."""
 
     start: Value
-    active: Value | None = None
+    limit: Value | None = None  # at least 1
     width: int = LANES
     past_cache: bool = False  # for stores: they must be aligned, and a fence must follow
 
@@ -318,13 +318,13 @@ class Lanes(NamedTuple):
         return self._replace(start=self.start + offset)
 
     @property
+    def active(self) -> Value | None:
+        return None if self.limit is None else lane_numbers(self.width) < self.limit.to(I32)
+
+    @property
     def whole(self) -> Lanes:
         """For stores to padded memory, which later loads find sooner if they are not masked."""
         return Lanes(self.start, width=self.width)
-
-
-def first_lanes(start: Value, count: Value, width: int = LANES) -> Lanes:
-    return Lanes(start, lane_numbers(width) < count.to(I32), width)
 
 
 def vectors(length: Value, past_cache: Value | None = None) -> Iterator[Lanes]:
@@ -334,10 +334,10 @@ def vectors(length: Value, past_cache: Value | None = None) -> Iterator[Lanes]:
         for start in loop(0, whole, LANES):
             yield Lanes(start, past_cache=streaming)
     with when(whole < length):
-        yield first_lanes(whole, length - whole)
+        yield Lanes(whole, length - whole)
 
 
 def short_vectors(length: Value) -> Iterator[Lanes]:
     """As `vectors`, with half the code and a little slower: for work outside the hot loops."""
     for start in loop(0, length, LANES):
-        yield first_lanes(start, minimum(length - start, LANES))
+        yield Lanes(start, minimum(length - start, LANES))
