@@ -130,7 +130,7 @@ def bunch_numbers(
 ) -> Iterator[tuple[Value, int]]:
     """The first number and the size of each bunch in a range of runs. Hidden runs come alone."""
     start, stop = constant(numbers[0]), numbers[1]
-    size = size or bunch_size(job.variant.compute)
+    size = size or bunch_size(job.variant.compute, job.variant.forward)
     if bunched is None or size == 1:
         yield from ((number, 1) for number in loop(start, stop))
     elif job.variant.mask != "runs":

@@ -9,7 +9,7 @@ import math
 
 from normkit._backend import Problem
 from normkit._cpu.machine import L1, L2, LANES, LINE
-from normkit._cpu.settings import CHAIN, LONG_STREAM, SAMPLES, SWITCHES, Settings, bunch_size
+from normkit._cpu.settings import BLOCK, CHAIN, LONG_STREAM, SAMPLES, SWITCHES, Settings, bunch_size
 
 SEGMENT = 16384  # elements in a part of a long row; an absent parameter is a constant this long
 PART = 32768  # elements that are worth a part or a slot of their own
@@ -58,7 +58,7 @@ def cut_rows(s: Settings, problem: Problem, read: int, forward: bool, streams: b
         return False
     # Backward takes rows alone if they fit the first cache along with the parameters' sums.
     s.sum_bunched = not alone and (forward or s.depth < _SHORT or 3 * row > L1)
-    s.write_ahead = max(bunch_size(problem.compute) * s.depth, 2048 * streams)
+    s.write_ahead = max(bunch_size(problem.compute, forward) * s.depth, 2048 * streams)
     return True
 
 
@@ -100,7 +100,7 @@ def cut_columns(s: Settings, problem: Problem, read: int) -> None:
     # Folded rows with different weights need those repeated, to the size of an example.
     across = problem.layout.weight_on_outer
     small = s.outer * width * problem.compute.itemsize <= _REPEATED
-    repeatable = width < LANES and (small or s.batch >= 256)
+    repeatable = width < BLOCK and (small or s.batch >= 256)
     if s.tiles == 1 and (repeatable or not across):
         s.fold = _fold(s, problem, width)
     if across and s.fold > 1:

@@ -11,6 +11,7 @@ from normkit._backend import FLOAT64, FLOAT_NAMES
 from normkit._cpu.job import Job
 from normkit._cpu.machine import LANES, LINE
 from normkit._cpu.memory import Pointer, typed
+from normkit._cpu.settings import BLOCK
 from normkit._cpu.sums import Totals, sum_in_order, sum_neighbours, sum_slices
 from normkit._cpu.team import share
 from normkit._cpu.vector import (
@@ -94,10 +95,10 @@ def convert(job: Job) -> None:
 
 
 def _repeat_in_place(values: Pointer, count: Value, repeats: Value) -> None:
-    """Up to a vector of each value. Going backwards, none is overwritten before it is read."""
+    """Up to BLOCK of each value. Going backwards, none is overwritten before it is read."""
     for done in loop(0, count):
         index = count - 1 - done
-        values[Lanes(index * repeats, repeats)] = values[index]
+        values[Lanes(index * repeats, repeats, BLOCK)] = values[index]
 
 
 def wanted(job: Job) -> Value:

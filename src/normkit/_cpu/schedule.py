@@ -14,7 +14,7 @@ from normkit import _dropout
 from normkit._backend import FLOAT64, FLOAT_NAMES, MOMENT_FIELDS, Layout, Problem
 from normkit._cpu import cuts
 from normkit._cpu.cuts import ceiling, padded, power_of_two
-from normkit._cpu.machine import L1, LANES, LAST_LEVEL, LINE
+from normkit._cpu.machine import L1, LANES, LAST_LEVEL, LINE, VECTOR_REGISTERS
 from normkit._cpu.settings import (
     BLOCK,
     CHAIN,
@@ -29,6 +29,7 @@ from normkit._cpu.settings import (
 NARROW = 16  # shorter runs are transposed
 _SMALL = 512  # elements that an example may have to be transposed
 _FEW = 20  # elements whose mean is often far from 0 by chance, so that it pays to find it first
+_SHORT_PLANE = 1024 // VECTOR_REGISTERS  # with fewer, fewer planes share the cost of a bunch
 _OWN_CACHE = 0.6  # of the last level: other cores want some of it
 
 
@@ -114,7 +115,7 @@ def _choose_family(problem: Problem, s: Settings) -> str:
     # Short planes are better seen as columns, given enough rows to pay for a sum for each.
     run = s.inner * problem.dtype.itemsize
     ragged = s.cached_stripes == 0 and run % LINE and run < LONG_STREAM
-    short = s.outer >= s.inner // 2 + 2 and (s.inner < 2 * LANES or ragged)
+    short = s.outer >= s.inner // 2 + 2 and (s.inner < _SHORT_PLANE or ragged)
     # Columns take a mask that is constant along a row, dense, or has a few values for any channel.
     fits = bool(s.mask_inner) if s.mask_channel else not s.mask_inner or s.inner <= SWITCHES
     return "columns" if short and (fits or s.channels == 1) else "planes"

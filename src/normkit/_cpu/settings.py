@@ -18,8 +18,9 @@ STRIPES = 8  # a result's memory is dealt into these, of which some may be writt
 LONG_STREAM = 2048  # bytes of a run that is worth writing past the cache, even with ragged ends
 
 
-def bunch_size(compute: np.dtype) -> int:
-    return VECTOR_REGISTERS // 2 // compute.itemsize  # about 8 registers for each run
+def bunch_size(compute: np.dtype, forward: bool) -> int:
+    """A run takes about 8 registers. Forward gains more from a second run than spills cost it."""
+    return max(VECTOR_REGISTERS // 2 // compute.itemsize, 1 + forward)
 
 
 class Variant(NamedTuple):
