@@ -92,9 +92,13 @@ class Bunch(NamedTuple):
                 run.write(at, result)
 
     def _past_cache(self) -> Iterator[Lanes]:
-        """Stores that pass the cache must be aligned, so the runs' first lanes go before them."""
+        """Stores that pass the cache must be aligned, so the runs' first lanes go before them.
+
+        They are a line wide: with several results, lines would leave the core half written.
+        """
         head, *others = (run.misalignment for run in self.runs)
-        size = self.length * self.job.variant.dtype.itemsize
+        itemsize = self.job.variant.dtype.itemsize
+        size = self.length * itemsize
         worthwhile = ((head == 0) & (size % LINE == 0)) | ((head >= 0) & (size >= LONG_STREAM))
         conditions = [worthwhile, self.runs[0].streamed, *(other == head for other in others)]
         done = Cell(0)
@@ -102,11 +106,11 @@ class Bunch(NamedTuple):
             if past_cache:
                 yield from short_vectors(head)
             start = head if past_cache else constant(0)
-            done.value = stop = start + ((self.length - start) & -LANES)
-            for first in loop(start, stop, LANES):
-                yield Lanes(first, past_cache=past_cache)
-        with when(done.value < self.length):
-            yield Lanes(done.value, self.length - done.value)
+            width = max(LANES, LINE // itemsize) if past_cache else LANES
+            done.value = stop = start + ((self.length - start) & -width)
+            for first in loop(start, stop, width):
+                yield Lanes(first, width=width, past_cache=past_cache)
+        yield from (at.shifted(done.value) for at in short_vectors(self.length - done.value))
 
     def skip(self) -> None:
         """For hidden runs in a pass that writes nothing."""

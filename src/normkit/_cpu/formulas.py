@@ -19,7 +19,6 @@ from normkit._cpu.vector import (
     fma,
     lane_bits,
     lane_numbers,
-    splat,
     vectors,
     when,
     where,
@@ -232,7 +231,7 @@ class AddedRun(Run):
         job = self.job
         if not job.variant.drops:
             return value
-        columns = splat((self.column + at.start).to(I32)) + lane_numbers()
+        columns = (self.column + at.start).to(I32) + lane_numbers(at.width)
         bits = _dropout.random_bits(columns, self.key.to(I32), (self.key >> 32).to(I32))
         kept = (bits >= job.threshold.to(I32)) & (job.gain != 0)
         return where(kept, value * job.gain.to(value.kind), 0)

@@ -10,7 +10,7 @@ from llvmlite import ir
 
 from normkit._backend import FLOAT32, FLOAT64, FLOAT_NAMES, float_dtype
 from normkit._cpu import halves
-from normkit._cpu.machine import LANES, LINE, MASKED_LOADS, MASKED_STORES, X86
+from normkit._cpu.machine import LINE, MASKED_LOADS, MASKED_STORES, X86
 from normkit._cpu.vector import (
     F32,
     F64,
@@ -89,7 +89,7 @@ class Pointer:
         return self._number(self._raw(None, value))
 
     def prefetch(self, at: Lanes, level: int) -> None:
-        for lane in range(0, LANES, LINE // self.dtype.itemsize):
+        for lane in range(0, at.width, LINE // self.dtype.itemsize):
             place = builder().bitcast((self + (at.start + lane))._base, I8.as_pointer())
             call("llvm.prefetch.p0", _VOID, place, I32(0), I32(4 - level), I32(1))
 
@@ -117,7 +117,7 @@ class Pointer:
         place, size = self._place(at), self.dtype.itemsize
         if not isinstance(at, Lanes) or (active := at.active) is None:
             if isinstance(at, Lanes) and at.past_cache:
-                store = builder().store(raw.ir, place, align=LANES * size)
+                store = builder().store(raw.ir, place, align=at.width * size)
                 store.set_metadata("nontemporal", builder().module.add_metadata([I32(1)]))
             else:
                 builder().store(raw.ir, place, align=size)
