@@ -56,6 +56,8 @@ def guarded_results_and_scratch(monkeypatch, fresh_plans):
         call("layer", 21, 301),
         call("add_layer", 8, 5, dropout=0.5, seed=1),
         call("add_rms", 21, 301),
+        call("add_layer", 9, 601),
+        call("add_layer", 9, 601, dropout=0.5, seed=1),
         call("layer", 2, 8, 3, axis=1),
         call("layer", 2, 40, 301, axis=1),
         call("batch", 8, 3),

@@ -47,7 +47,10 @@ def cut_rows(s: Settings, problem: Problem, read: int, forward: bool, streams: b
     s.block_rows = 2 * CHAIN * problem.compute.itemsize // problem.dtype.itemsize  # 1/16 of x
     s.aligns_parameters = s.batch >= 128 and s.batch * s.depth >= 16 * PART
     # Rows can pass the cache together only if they are aligned alike.
-    alone = streams and pitch % LINE > 0 and pitch >= LONG_STREAM
+    ragged = pitch % LINE > 0 and pitch >= LONG_STREAM
+    # With a fused add, a bunch has more pointers than there are registers.
+    crowded = problem.add and s.depth >= _SHORT and problem.dtype.itemsize > 2
+    alone = streams and (ragged or crowded)
     if s.parts > 1 or (alone and 2 * row > L1):
         s.write_bunched = (forward or streams) and not alone
         s.write_ahead = s.examples * s.depth if row < L2 / 8 else 1024

@@ -191,7 +191,7 @@ class AddedRun(Run):
     ) -> None:
         super().__init__(job, start, mask_start)
         self.column = column
-        self._recomputes = job.variant.streams and job.variant.family == "rows"
+        self._recomputes = job.variant.streams_total
         self.key = _dropout.scramble(job.seed_key + row)
 
     def to_sum(self, at: Lanes) -> Value:
@@ -233,5 +233,6 @@ class AddedRun(Run):
             return value
         columns = (self.column + at.start).to(I32) + lane_numbers(at.width)
         bits = _dropout.random_bits(columns, self.key.to(I32), (self.key >> 32).to(I32))
-        kept = (bits >= job.threshold.to(I32)) & (job.gain != 0)
+        unless_all_drop = where(job.gain != 0, -1, 0).to(I32)  # cheaper than a second condition
+        kept = bits & unless_all_drop >= job.threshold.to(I32)
         return where(kept, value * job.gain.to(value.kind), 0)

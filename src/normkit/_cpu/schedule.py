@@ -68,7 +68,8 @@ def schedule(problem: Problem, forward: bool) -> tuple[Variant, Settings]:
         problem.dropout > 0,
         problem.given is not None,
     )
-    ways = streams, in_registers, s.repeats > 1
+    streams_total = streams and forward and _is_total_worth_streaming(problem)
+    ways = streams, streams_total, in_registers, s.repeats > 1
     return Variant(family, forward, problem.dtype, problem.compute, *options, *ways), s
 
 
@@ -102,6 +103,13 @@ def _cached_stripes(problem: Problem, forward: bool) -> int:
     results = 1 + problem.add
     room = arrays - (results if forward else 2 * results + 1)
     return min(max(int(STRIPES * room / results), 0), STRIPES)
+
+
+def _is_total_worth_streaming(problem: Problem) -> bool:
+    """Only where memory sets the pace: not with conversions, dropout or short rows."""
+    itemsize, row = problem.dtype.itemsize, problem.layout.statistic_size
+    cheap = problem.add and problem.dropout == 0 and itemsize > 2 and row * itemsize >= LONG_STREAM
+    return cheap and problem.layout.size * itemsize > LAST_LEVEL * _OWN_CACHE
 
 
 def _choose_family(problem: Problem, s: Settings) -> str:

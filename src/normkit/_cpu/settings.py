@@ -37,6 +37,7 @@ class Variant(NamedTuple):
     drops: bool
     given: bool
     streams: bool  # the arrays exceed the caches
+    streams_total: bool  # forward computes a fused add's total twice, so that it can pass them
     in_registers: bool  # rows go through both passes one bunch at a time
     repeats_parameters: bool
 
