@@ -11,11 +11,11 @@ from collections.abc import Callable, Iterator
 from functools import reduce
 from typing import Any, NamedTuple, TypeAlias
 
-from normkit._cpu.formulas import Run, Statistic
+from normkit._cpu.formulas import Run, Statistic, worth_streaming
 from normkit._cpu.job import Job
 from normkit._cpu.machine import LANES, LINE
 from normkit._cpu.memory import Pointer, Table
-from normkit._cpu.settings import LONG_STREAM, bunch_size
+from normkit._cpu.settings import bunch_size
 from normkit._cpu.sums import Term, sum_runs
 from normkit._cpu.vector import (
     F64,
@@ -98,8 +98,7 @@ class Bunch(NamedTuple):
         """
         head, *others = (run.misalignment for run in self.runs)
         itemsize = self.job.variant.dtype.itemsize
-        size = self.length * itemsize
-        worthwhile = ((head == 0) & (size % LINE == 0)) | ((head >= 0) & (size >= LONG_STREAM))
+        worthwhile = worth_streaming(head, self.length * itemsize)
         conditions = [worthwhile, self.runs[0].streamed, *(other == head for other in others)]
         done = Cell(0)
         for past_cache in either(reduce(operator.and_, conditions)):

@@ -8,7 +8,7 @@ from normkit import _dropout
 from normkit._cpu.job import Job
 from normkit._cpu.machine import LANES, LINE
 from normkit._cpu.memory import Pointer, Table
-from normkit._cpu.settings import STRIPES, SWITCHES, TABLE_ROWS
+from normkit._cpu.settings import LONG_STREAM, STRIPES, SWITCHES, TABLE_ROWS
 from normkit._cpu.sums import Term
 from normkit._cpu.vector import (
     I32,
@@ -58,6 +58,11 @@ _STRIPE_BITS = 14
 
 def _alignment(itemsize: int) -> int:
     return max(LANES * itemsize, LINE)
+
+
+def worth_streaming(head: Value, size: Value) -> Value:
+    """For a run of `size` bytes. A line that it shares with another run must not pass the cache."""
+    return ((head == 0) & (size % LINE == 0)) | ((head >= 0) & (size >= LONG_STREAM))
 
 
 class Run:
@@ -147,8 +152,10 @@ class Run:
         for target in targets[: 1 + job.variant.add]:
             with when(target.present):
                 zeros = target + self.start
-                aligned = zeros.address % _alignment(zeros.dtype.itemsize) == 0
-                for at in vectors(length, aligned & self.streamed if job.variant.streams else None):
+                itemsize = zeros.dtype.itemsize
+                head = where(zeros.address % _alignment(itemsize) == 0, 0, -1)
+                past_cache = worth_streaming(head, length * itemsize) & self.streamed
+                for at in vectors(length, past_cache if job.variant.streams else None):
                     zeros[at] = 0
 
     def masked(self, at: Lanes, value: Value) -> Value:
