@@ -82,7 +82,7 @@ class Columns(ChannelUnit):
 
     def normalize(self, part: Value) -> None:
         for example in loop(0, self.examples):
-            for bunch in self._bunches(part, example, Bunch.clear):
+            for bunch in self._bunches(part, example, Bunch.clear, bunched=self.job.write_bunched):
                 self._write(bunch, example, Run.output, WEIGHT, BIAS)
 
     def sum_gradients(self, part: Value) -> None:
@@ -99,9 +99,10 @@ class Columns(ChannelUnit):
                         self._write(bunch, example, Run.input_gradient, WEIGHT)
 
     def differentiate(self, part: Value) -> None:
+        bunched = self.job.write_bunched
         for example in loop(0, self.examples):
             # With three arrays, more than two rows at once evict each other.
-            for bunch in self._bunches(part, example, Bunch.clear, most=2):
+            for bunch in self._bunches(part, example, Bunch.clear, most=2, bunched=bunched):
                 self._write(bunch, example, Run.input_gradient, WEIGHT)
 
     def _lanes_of(self, example: Value) -> Table:
@@ -122,6 +123,7 @@ class Columns(ChannelUnit):
         hidden: Callable[[Bunch], None],
         sampling: Value | None = None,
         most: int = 4,
+        bunched: Any = 1,
     ) -> Iterator[Bunch]:
         job = self.job
         # Rows share their statistics and sums, so more of them take hardly more registers.
@@ -153,7 +155,7 @@ class Columns(ChannelUnit):
             folded = where(short == 0, job.fold, left_over)
             rows, length = (start, minimum(stop, whole_rows + short)), folded * self.columns
             locator = partial(locate, folded=folded)
-            yield from bunches(job, rows, length, constant(1), locator, hidden, size)
+            yield from bunches(job, rows, length, constant(bunched), locator, hidden, size)
 
 
 class Across(Columns):

@@ -17,6 +17,7 @@ SCRATCH_SHARE = 0.03  # of x, for the parts' sums and for the slots each
 _STRIPS = (1024, 512, 256, 128)  # columns in a unit; narrower ones defeat the hardware's prefetch
 _SHORT = 256  # runs up to this length gain from being bunched even without shared parameters
 _MOST_PARTS = 256
+_PAGE = 4096
 _REPEATED = 65536  # bytes of a repeated parameter; backward's scratch takes nine times as many
 
 
@@ -31,6 +32,14 @@ def padded(count: int, step: int = LANES) -> int:
 def power_of_two(most: float, limit: int) -> int:
     """The largest up to both bounds, and at least 1. It divides evenly among usual core counts."""
     return 1 << max(int(min(most, limit)).bit_length() - 1, 0)
+
+
+def _collide(pitch: int, rows: int) -> bool:
+    """Whether two of a bunch's rows are whole pages apart.
+
+    Written past the cache together, they can take four times as long, depending on where x lies.
+    """
+    return any(pitch * apart % _PAGE == 0 for apart in range(1, rows))
 
 
 def cut_rows(s: Settings, problem: Problem, read: int, forward: bool, streams: bool) -> bool:
@@ -50,7 +59,7 @@ def cut_rows(s: Settings, problem: Problem, read: int, forward: bool, streams: b
     ragged = pitch % LINE > 0 and pitch >= LONG_STREAM
     # With a fused add, a bunch has more pointers than there are registers.
     crowded = problem.add and s.depth >= _SHORT and problem.dtype.itemsize > 2
-    alone = streams and (ragged or crowded)
+    alone = streams and (ragged or crowded or _collide(pitch, bunch_size(problem.compute, forward)))
     if s.parts > 1 or (alone and 2 * row > L1):
         s.write_bunched = (forward or streams) and not alone
         s.write_ahead = s.examples * s.depth if row < L2 / 8 else 1024
@@ -86,7 +95,7 @@ def cut_planes(s: Settings, read: int, forward: bool) -> None:
     s.sum_bunched = s.inner * s.join < _SHORT
 
 
-def cut_columns(s: Settings, problem: Problem, read: int) -> None:
+def cut_columns(s: Settings, problem: Problem, read: int, streams: bool) -> None:
     span = s.depth * s.inner
     width = s.groups * span
     strip = next((n for n in _STRIPS if s.outer * n * read <= L2 / 2), _STRIPS[0])
@@ -123,6 +132,7 @@ def cut_columns(s: Settings, problem: Problem, read: int) -> None:
     s.parts = ceiling(rows, s.part_rows)
     if s.outer // s.fold >= 8 * SAMPLES:
         s.sample_step = _sample_step(s.outer // s.fold)
+    s.write_bunched = not (streams and _collide(width * s.fold * problem.dtype.itemsize, 4))
     s.sum_ahead = 8 * width * s.fold
     s.write_ahead = s.sums if s.outer * s.sums * read < L2 / 2 and s.tiles > 1 else s.sum_ahead
 

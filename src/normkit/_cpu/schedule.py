@@ -49,7 +49,7 @@ def schedule(problem: Problem, forward: bool) -> tuple[Variant, Settings]:
     elif family == "transposed":
         cuts.cut_transposed(s, problem)
     else:
-        cuts.cut_columns(s, problem, read)
+        cuts.cut_columns(s, problem, read, streams)
     # A run takes whole vectors and one more to start, and a statistic about two.
     runs = {"rows": s.depth, "planes": s.inner, "transposed": LANES * LINE}
     run = runs.get(family, s.fold * s.sums // s.examples)
