@@ -58,10 +58,11 @@ def differences(workload, samples, expected):
     # Contenders drop different elements, but most sums must still agree.
     names, summary = (["total"], np.median) if workload.dropout else (samples, np.mean)
     tolerance = {"bfloat16": 0.03, "float16": 0.005}.get(workload.dtype, 0.001)
-    found = {
-        name: float(summary(np.abs(samples[name] - expected[name])) / np.abs(expected[name]).mean())
-        for name in names
-    }
+    found = {}
+    for name in names:
+        # A float16 sum can overflow rightly, and then equal infinities agree.
+        given, wanted = (np.clip(each[name], -1e30, 1e30) for each in (samples, expected))
+        found[name] = float(summary(np.abs(given - wanted)) / np.abs(wanted).mean())
     return {name: size for name, size in found.items() if not size <= tolerance}
 
 

@@ -49,7 +49,8 @@ def sessions(workload, inputs, dy, backward):
         feeds["mask"] = inputs["mask"].astype(workload.dtype)
     results = ["y", "total"] if workload.add else ["y"]
     ones, zeros = (np.full(workload.features, value, workload.dtype) for value in (1, 0))
-    constants = {"weight": ones, "bias": zeros, "mean": zeros, "var": ones} | inputs
+    # ONNX Runtime merges equal constants, and training overwrites the mean and variance in place.
+    constants = {"weight": ones, "bias": zeros, "mean": 2 * ones, "var": 3 * ones} | inputs
 
     builders = {"batch": [_batch], "group": [_group], "instance": [_group]}
     for build in [_skip, _rows] if workload.add else builders.get(workload.norm, [_rows]):
