@@ -22,6 +22,12 @@ def require(present):
         raise NotImplementedError
 
 
+def installed(module):
+    """A later commit's install can leave its cache folder, which imports as an empty package."""
+    spec = find_spec(module)
+    return spec and spec.has_location
+
+
 class _Timed:
     rounds = 1
     repeat = 9
@@ -89,7 +95,7 @@ class PyTorch(_Calls):
     workloads = by_name(Workload("layer", (1, 768)), Workload("layer", (2048, 768)))
 
     def setup(self, case, direction):
-        require(find_spec("normkit.torch"))
+        require(installed("normkit.torch"))
         super().setup(case, direction)
 
 
@@ -99,7 +105,7 @@ class Jax(_Calls):
     workloads = by_name(Workload("layer", (1, 768)), Workload("layer", (2048, 768)))
 
     def setup(self, case, direction):
-        require(find_spec("normkit._jax"))
+        require(installed("normkit._jax"))
         super().setup(case, direction)
 
 
