@@ -60,9 +60,12 @@ def differences(workload, samples, expected):
     tolerance = {"bfloat16": 0.03, "float16": 0.005}.get(workload.dtype, 0.001)
     found = {}
     for name in names:
-        # A float16 sum can overflow rightly, and then equal infinities agree.
-        given, wanted = (np.clip(each[name], -1e30, 1e30) for each in (samples, expected))
-        found[name] = float(summary(np.abs(given - wanted)) / np.abs(wanted).mean())
+        given, wanted = samples[name], expected[name]
+        # A float16 sum can overflow rightly, so equal infinities are left out.
+        kept = np.isfinite(wanted) | (given != wanted)
+        if kept.any():
+            given, wanted = given[kept], wanted[kept]
+            found[name] = float(summary(np.abs(given - wanted)) / np.abs(wanted).mean())
     return {name: size for name, size in found.items() if not size <= tolerance}
 
 
