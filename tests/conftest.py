@@ -3,7 +3,7 @@
 import pytest
 from hypothesis import HealthCheck, settings
 
-from normkit._cpu.host import HOST
+from normkit._arrays.host import HOST
 from normkit._dispatch import HOST_CALLS
 from tests.contract.backends import BACKENDS
 

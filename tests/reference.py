@@ -13,7 +13,7 @@ import ml_dtypes
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from normkit import _dropout
+from normkit._math import dropout as _dropout
 
 NORMS = ("layer_norm", "rms_norm", "batch_norm", "group_norm", "instance_norm")
 FUSED_NORMS = ("add_layer_norm", "add_rms_norm")

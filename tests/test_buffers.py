@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import normkit as nk
-from normkit._cpu import buffers
+from normkit._cpu.runtime import buffers
 from tests.contract.cases import call, draw
 
 rng = np.random.default_rng(0)

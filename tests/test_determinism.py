@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import normkit as nk
-from normkit._cpu import kernels
-from normkit._cpu.schedule import block_by_block
-from normkit._cpu.sharing import Sharing, quickest
-from normkit._cpu.threads import _Threads
+from normkit._cpu.runtime import kernels
+from normkit._cpu.runtime.threads import _Threads
+from normkit._cpu.schedule.choose import block_by_block
+from normkit._cpu.schedule.sharing import Sharing, quickest
 from tests.contract.backends import BACKENDS
 from tests.contract.cases import call, draw
 

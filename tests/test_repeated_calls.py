@@ -14,8 +14,8 @@ import torch
 
 import normkit as nk
 import normkit.torch as nkt
-from normkit._cpu.kernels import Pass
-from normkit._operation import Operation
+from normkit._calls.operation import Operation
+from normkit._cpu.runtime.kernels import Pass
 
 rng = np.random.default_rng(0)
 X = rng.standard_normal((4, 6, 3), np.float32)

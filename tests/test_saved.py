@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import normkit as nk
-from normkit._cpu import cuts
+from normkit._cpu.schedule import cuts
 from tests.contract.cases import call, draw, every
 from tests.reference import assert_within_bounds
 

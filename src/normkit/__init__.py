@@ -1,10 +1,10 @@
 """Batch, layer, RMS, group and instance normalization with gradients."""
 
 from normkit import _njit as _njit  # teaches Numba to compile calls of the norms
-from normkit._cpu.buffers import release_memory
-from normkit._cpu.threads import get_num_threads, set_num_threads
-from normkit._moments import Moments
-from normkit._operation import Gradients, Saved
+from normkit._calls.operation import Gradients, Saved
+from normkit._cpu.runtime.buffers import release_memory
+from normkit._cpu.runtime.threads import get_num_threads, set_num_threads
+from normkit._math.moments import Moments
 from normkit.folding import fold_affine, fold_batch_norm
 from normkit.functional import (
     add_layer_norm,

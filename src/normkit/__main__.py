@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 import normkit as nk
-from normkit._cpu.machine import LANES
+from normkit._cpu.simd.machine import LANES
 
 
 def plain(x: np.ndarray, weight: np.ndarray, dy: np.ndarray, axis: int) -> tuple[Any, ...]:

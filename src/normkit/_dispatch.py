@@ -9,12 +9,12 @@ from typing import Any, TypeAlias
 
 from numpy import ndarray
 
-from normkit._arrays import Arrays
-from normkit._cpu.host import HOST, library_of
+from normkit._arrays.host import HOST, library_of
+from normkit._calls.operation import Operation, prepare, validating
+from normkit._core.arrays import Arrays
+from normkit._core.plan import MASK, Norm
 from normkit._native.memo import Memo
 from normkit._native.program import Compiled
-from normkit._operation import Operation, prepare, validating
-from normkit._plan import MASK, Norm
 
 # (norm, out, backend, keep, inputs, seed) -> what the public function returns. With `keep` that
 # includes an object with `backward(dy, dtotal)` and `moments`.
@@ -52,7 +52,7 @@ def _host(
 ) -> Any:
     if backend is not None:
         if backend == "cuda":
-            from normkit._staging import run_on_gpu
+            from normkit._calls.staging import run_on_gpu
 
             return run_on_gpu(norm, inputs, out, seed, keep)
         check_backend(backend, "cpu")

@@ -17,14 +17,14 @@ from numba.core.errors import TypingError
 from numba.extending import intrinsic, overload
 from numba.np.numpy_support import as_dtype
 
-from normkit._backend import FLOAT32, FLOAT64, Layout, Problem
-from normkit._cpu import passes
-from normkit._cpu.compile import OPTIONS
-from normkit._cpu.cuts import SEGMENT
-from normkit._cpu.job import SETTINGS, JobType, pack
-from normkit._cpu.schedule import NARROW, schedule
-from normkit._cpu.settings import Settings, Variant
-from normkit._cpu.vector import I64
+from normkit._core.backend import FLOAT32, FLOAT64, Layout, Problem
+from normkit._cpu.kernels import passes
+from normkit._cpu.kernels.job import SETTINGS, JobType, pack
+from normkit._cpu.schedule.choose import NARROW, schedule
+from normkit._cpu.schedule.cuts import SEGMENT
+from normkit._cpu.schedule.settings import Settings, Variant
+from normkit._cpu.simd.compile import OPTIONS
+from normkit._cpu.simd.vector import I64
 from normkit.functional import layer_norm, rms_norm
 
 _ROWS = 127  # enough to fill a unit, and too few for a copy of the parameters

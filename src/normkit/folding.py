@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from normkit import _checks
-from normkit._backend import Array
-from normkit._namespace import common
+from normkit._core import checks
+from normkit._core.backend import Array
+from normkit._math.namespace import common
 
 
 def fold_batch_norm(
@@ -40,7 +40,7 @@ def fold_batch_norm(
     Raises:
         ValueError: If the fold would not be exact, or its result not finite.
     """
-    eps = _checks.real("eps", eps)
+    eps = checks.real("eps", eps)
     if mean is None or var is None:
         raise ValueError(
             "mean and var are needed: a norm that uses each batch's own statistics is not a fixed "

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Literal, TypeAlias
 
 from normkit import _dispatch
-from normkit._backend import Array
+from normkit._calls.operation import Gradients, Saved
+from normkit._core.backend import Array
 from normkit._dispatch import route
-from normkit._operation import Gradients, Saved
 
 Axis: TypeAlias = int | tuple[int, ...]
 Backend: TypeAlias = Literal["cpu", "cuda"] | None

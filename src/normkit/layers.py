@@ -10,14 +10,17 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import DTypeLike
 
-from normkit import _checks, _dispatch, _running, _state
-from normkit._backend import FLOAT32, FLOAT_NAMES, Array, float_dtype
-from normkit._cpu.host import HOST
+from normkit import _dispatch
+from normkit._arrays.host import HOST
+from normkit._calls import running
+from normkit._calls import state as _state
+from normkit._calls.operation import Saved
+from normkit._calls.running import advanced_in_place
+from normkit._core import checks
+from normkit._core.backend import FLOAT32, FLOAT_NAMES, Array, float_dtype
+from normkit._core.plan import widest
 from normkit._dispatch import route
-from normkit._namespace import NAMESPACES
-from normkit._operation import Saved
-from normkit._plan import widest
-from normkit._running import advanced_in_place
+from normkit._math.namespace import NAMESPACES
 from normkit.functional import Axis, Backend
 
 ROUTES = _dispatch.ROUTES  # as in `functional`
@@ -44,7 +47,7 @@ class Layer(ABC):
         dtype = float_dtype(dtype) if isinstance(dtype, str) else np.dtype(dtype)
         if dtype.name not in FLOAT_NAMES:
             raise TypeError(f"dtype must be float64, float32, float16 or bfloat16, got {dtype}")
-        self.eps, self.backend = _checks.real("eps", eps), backend
+        self.eps, self.backend = checks.real("eps", eps), backend
         self.weight: Array | None = np.ones(shape, dtype) if affine else None
         self.bias: Array | None = np.zeros(shape, dtype) if affine and bias else None
         self.weight_grad: Array | None = None
@@ -128,7 +131,7 @@ class Layer(ABC):
     def _check_features(self, x: Array, axis: Axis, expected: tuple[int, ...]) -> None:
         """For a layer without a weight, whose shape would have checked x's."""
         shape = x.shape if hasattr(x, "shape") else HOST.accept("x", x).shape
-        if tuple(shape[a] for a in _checks.axes("axis", axis, shape)) != expected:
+        if tuple(shape[a] for a in checks.axes("axis", axis, shape)) != expected:
             raise ValueError(f"x has shape {shape}: {self!r} expects {expected} on axis {axis}")
         self._checked = shape, axis
 
@@ -226,7 +229,7 @@ class RMSNorm(_OverFeatures):
 class _OverChannels(Layer):
     def __init__(self, channels: int, channel_axis: int, *options: Any) -> None:
         self.channels = _size("channels", channels)
-        self.channel_axis = _checks.integer("channel_axis", channel_axis)
+        self.channel_axis = checks.integer("channel_axis", channel_axis)
         super().__init__((self.channels,), *options)
 
     def _normalize(
@@ -263,7 +266,7 @@ class GroupNorm(_OverChannels):
         backend: Backend = None,
     ) -> None:
         super().__init__(channels, channel_axis, eps, affine, bias, dtype, backend)
-        self.groups = _checks.groups(groups, self.channels)
+        self.groups = checks.groups(groups, self.channels)
 
     def _forward(self, x: Array, mask: Array | None) -> tuple[Array, Saved]:
         return self._normalize("group_norm", self.groups, x, mask)
@@ -285,7 +288,7 @@ class _Tracking(_OverChannels):
 
     @momentum.setter
     def momentum(self, value: float | None) -> None:
-        self._momentum = None if value is None else _checks.real("momentum", value, most=1)
+        self._momentum = None if value is None else checks.real("momentum", value, most=1)
 
     def reset_running_stats(self) -> None:
         """Forget all batches, for example to measure the statistics of new data."""
@@ -309,8 +312,8 @@ class _Tracking(_OverChannels):
         _state.check_targets(self._present(_STATISTICS))
         moments, unbiased = saved.moments, self.unbiased
         if moments.mean.ndim > 1:  # instance norm's
-            moments, unbiased = _running.over_examples(moments, unbiased), False
-        updated = _running.advance(*state, moments, self._momentum, unbiased)
+            moments, unbiased = running.over_examples(moments, unbiased), False
+        updated = running.advance(*state, moments, self._momentum, unbiased)
         if any(NAMESPACES[type(value)].traced(value) for value in updated):
             raise TypeError(
                 f"{self!r} cannot update its running statistics inside a JAX transformation such "
@@ -384,7 +387,7 @@ class InstanceNorm(_Tracking):
 
 
 def _size(name: str, value: Any) -> int:
-    size = _checks.integer(name, value)
+    size = checks.integer(name, value)
     if size < 1:
         raise ValueError(f"{name} must be positive, got {size}")
     return size

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from normkit import _checks
-from normkit._backend import Array
+from normkit._calls.running import advance
+from normkit._core import checks
+from normkit._core.backend import Array
 from normkit._dispatch import ROUTES, route
-from normkit._moments import Moments
-from normkit._namespace import NAMESPACES, NUMPY
-from normkit._running import advance
+from normkit._math.moments import Moments
+from normkit._math.namespace import NAMESPACES, NUMPY
 from normkit.functional import Axis, Backend
 
 
@@ -58,11 +58,11 @@ def update_running(
     if momentum is not None:
         if batches is not None:
             raise ValueError(f"got batches and momentum={momentum!r}: expected momentum=None")
-        momentum = _checks.real("momentum", momentum, most=1)
+        momentum = checks.real("momentum", momentum, most=1)
     elif batches is None:
         raise TypeError("momentum=None needs batches, the number of batches before this one")
     elif NAMESPACES[type(batches)] is NUMPY:
-        earlier = _checks.integer("batches", batches)
+        earlier = checks.integer("batches", batches)
         if earlier < 0:
             raise ValueError(f"batches must not be negative, got {earlier}")
         momentum, batches = 1 / (earlier + 1), None

@@ -15,7 +15,7 @@ from unittest import mock
 import pytest
 from cuda.bindings import driver as bindings
 
-from normkit._cuda import compile, driver, launch
+from normkit._cuda.runtime import compile, driver, launch
 from normkit._cuda.schedule import SMALL_CHIP
 from tests.cuda import ptx
 

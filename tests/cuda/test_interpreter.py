@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from normkit._cuda import compile, driver, launch
+from normkit._cuda.runtime import compile, driver, launch
 from normkit._cuda.schedule import SMALL_CHIP
 from tests.contract.backends import Ptx
 from tests.cuda.paths import PATHS

@@ -9,12 +9,14 @@ import pytest
 
 import normkit as nk
 from normkit import _cuda
-from normkit._backend import FLOAT16, FLOAT32, Layout, Problem
-from normkit._cuda import driver as product_driver
-from normkit._cuda import launch, libraries, schedule
-from normkit._cuda.arrays import StagingArrays
+from normkit._arrays import libraries
+from normkit._arrays.device import StagingArrays
+from normkit._core.backend import FLOAT16, FLOAT32, Layout, Problem
+from normkit._cuda import schedule
 from normkit._cuda.kernels.arguments import Forward
 from normkit._cuda.kernels.teams import Divisor
+from normkit._cuda.runtime import driver as product_driver
+from normkit._cuda.runtime import launch
 from normkit._dispatch import run
 from tests.contract.backends import Ptx
 from tests.contract.cases import LAYOUTS, call, draw

@@ -6,9 +6,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from normkit._arrays import Form
-from normkit._backend import Layout, Problem
-from normkit._cuda import compile, schedule
+from normkit._core.arrays import Form
+from normkit._core.backend import Layout, Problem
+from normkit._cuda import schedule
+from normkit._cuda.runtime import compile
 from tests.contract.backends import Ptx
 from tests.contract.cases import DTYPES, call, draw
 from tests.cuda import standin

@@ -11,7 +11,7 @@ from numba.cuda.cudadrv.devicearray import DeviceNDArray
 from numba.cuda.cudadrv.driver import MemoryPointer, Stream
 
 import normkit as nk
-from normkit._cuda import libraries
+from normkit._arrays import libraries
 from tests.contract.backends import Cpu
 from tests.contract.cases import LAYOUTS, add_mask, call, draw, every
 from tests.reference import assert_within_bounds, moments_reference

@@ -6,7 +6,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from normkit._backend import Layout, Problem
+from normkit._core.backend import Layout, Problem
 from normkit._cuda import schedule
 from normkit._cuda.kernels.arguments import CHAIN
 from tests.contract.cases import DTYPES

@@ -33,7 +33,7 @@ def settings_and_pools():
     """Settings stay as they were, and forked workers and other threads work after a launch."""
     expected = normalize()
     assert multiprocessing.get_start_method(allow_none=True) is None
-    assert not {"torch", "jax", "normkit._cuda.launch"} & set(sys.modules)
+    assert not {"torch", "jax", "normkit._cuda.runtime.launch"} & set(sys.modules)
     with multiprocessing.get_context("fork").Pool(2) as pool:
         assert set(pool.map(normalize, range(4))) == {expected}
 

@@ -8,7 +8,8 @@ import sys
 import numpy as np
 import pytest
 
-from normkit._cpu import buffers, cuts, kernels, schedule
+from normkit._cpu.runtime import buffers, kernels
+from normkit._cpu.schedule import choose, cuts
 from tests.contract.backends import Cpu
 from tests.contract.cases import add_mask, call, draw, every
 
@@ -37,8 +38,8 @@ def pretend_caches(monkeypatch, first, last):
     """Small caches reach the parts, slots, samples and streaming stores that large arrays do."""
     for name, size in {"L1": first, "L2": 4 * first, "PART": first // 2, "SEGMENT": 192}.items():
         monkeypatch.setattr(cuts, name, size)
-    monkeypatch.setattr(schedule, "L1", first)
-    monkeypatch.setattr(schedule, "LAST_LEVEL", last)
+    monkeypatch.setattr(choose, "L1", first)
+    monkeypatch.setattr(choose, "LAST_LEVEL", last)
 
 
 @pytest.fixture(autouse=True)

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from normkit._backend import FLOAT32, Layout, Problem
-from normkit._cpu.schedule import schedule
-from normkit._cpu.sharing import quickest
+from normkit._core.backend import FLOAT32, Layout, Problem
+from normkit._cpu.schedule.choose import schedule
+from normkit._cpu.schedule.sharing import quickest
 
 
 def shared(layout, dtype, forward):

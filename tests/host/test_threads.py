@@ -5,9 +5,9 @@ import ctypes
 import numba
 from numba.extending import intrinsic
 
-from normkit._cpu import threads as policy
-from normkit._cpu.objects import Record
-from normkit._cpu.vector import Value, emitting
+from normkit._cpu.runtime import threads as policy
+from normkit._cpu.simd.vector import Value, emitting
+from normkit._native.objects import Record
 
 
 @intrinsic(prefer_literal=True)

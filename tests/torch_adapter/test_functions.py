@@ -220,8 +220,8 @@ def test_backward_in_inference_mode(device):
 
 
 def test_set_num_threads_is_followed(monkeypatch):
-    from normkit._cpu import kernels
-    from normkit._cpu.threads import THREADS
+    from normkit._cpu.runtime import kernels
+    from normkit._cpu.runtime.threads import THREADS
 
     caps = []
     monkeypatch.setattr(THREADS, "cap", 2)

@@ -11,9 +11,9 @@ if TYPE_CHECKING:
 
     import numpy as np
 
-    from normkit._arrays import Arrays
-    from normkit._backend import Array, Kernels, Problem
-    from normkit._cuda.arrays import StagingArrays
+    from normkit._arrays.device import StagingArrays
+    from normkit._core.arrays import Arrays
+    from normkit._core.backend import Array, Kernels, Problem
 
 
 @cache
@@ -28,7 +28,7 @@ def _require_extra() -> None:
 def kernels(problem: Problem, device: int) -> Kernels:
     """The kernels for the GPU with this ordinal, for any `Arrays` whose memory is there."""
     _require_extra()
-    from normkit._cuda.launch import CudaKernels, open_device
+    from normkit._cuda.runtime.launch import CudaKernels, open_device
 
     return CudaKernels(problem, open_device(device))
 
@@ -40,7 +40,7 @@ def running_kernel(dtype: np.dtype, device: int) -> Callable[..., None]:
     fields, the mean, the variance, and the counter or 0.
     """
     _require_extra()
-    from normkit._cuda.launch import open_device, update_running
+    from normkit._cuda.runtime.launch import open_device, update_running
 
     return partial(update_running, open_device(device), dtype)
 
@@ -48,7 +48,7 @@ def running_kernel(dtype: np.dtype, device: int) -> Callable[..., None]:
 @cache
 def _finder(kind: type) -> Any:
     _require_extra()
-    from normkit._cuda.libraries import finder
+    from normkit._arrays.libraries import finder
 
     return finder(kind)
 
@@ -61,7 +61,7 @@ def arrays_of(x: Array) -> Arrays:
 def staging() -> StagingArrays:
     """Arrays on the current GPU, for `backend="cuda"` with NumPy input."""
     _require_extra()
-    from normkit._cuda.arrays import staging_on
-    from normkit._cuda.launch import open_device
+    from normkit._arrays.device import staging_on
+    from normkit._cuda.runtime.launch import open_device
 
     return staging_on(open_device(None))

@@ -11,9 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from normkit import _checks
-from normkit._backend import FLOAT_NAMES
-from normkit._cpu.host import HOST, library_of
+from normkit._arrays.host import HOST, library_of
+from normkit._calls.operation import Gradients
+from normkit._core import checks
+from normkit._core.backend import FLOAT_NAMES
+from normkit._core.plan import INPUTS, OVER_CHANNELS, Norm, plain
 from normkit._dispatch import check_backend
 from normkit._jax.call import Call
 from normkit._jax.primitives import (
@@ -24,9 +26,7 @@ from normkit._jax.primitives import (
     Named,
     saved_arrays,
 )
-from normkit._moments import Moments
-from normkit._operation import Gradients
-from normkit._plan import INPUTS, OVER_CHANNELS, Norm, plain
+from normkit._math.moments import Moments
 
 jax.tree_util.register_dataclass(Moments)
 
@@ -65,7 +65,7 @@ def _accept(name: str, value: Any) -> Any:
     elif library is None:
         value = HOST.accept(name, value)
         value = value.astype(HOST.form(value).dtype, copy=False)
-    _checks.floating(name, value.dtype)
+    checks.floating(name, value.dtype)
     if any(map(jax.export.is_symbolic_dim, value.shape)):
         raise TypeError(f"{name} has the symbolic shape {value.shape}: expected fixed sizes")
     if name == "mask" and value.dtype != bool and not isinstance(value, jax.core.Tracer):
@@ -95,7 +95,7 @@ def _seed(seed: Any) -> Any:
             )
         if is_key or isinstance(seed, jax.core.Tracer):
             return seed
-    number = secrets.randbits(64) if seed is None else _checks.seed(seed)
+    number = secrets.randbits(64) if seed is None else checks.seed(seed)
     return np.array([number], np.uint64).view(np.uint32)
 
 
@@ -169,7 +169,7 @@ class Saved:
         named = {"dy": dy, "dtotal": dtotal}
         given = {name: _accept(name, value) for name, value in named.items() if value is not None}
         for name, array in given.items():
-            _checks.shape(name, array, plan.y.shape, "the shape of y")
+            checks.shape(name, array, plan.y.shape, "the shape of y")
         return _backward(self, given)
 
     @property

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from normkit._arrays import Form
-from normkit._layout import dense
-from normkit._plan import INPUTS, Norm, Plan, make_plan
+from normkit._core.arrays import Form
+from normkit._core.layout import dense
+from normkit._core.plan import INPUTS, Norm, Plan, make_plan
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from normkit import _dropout
 from normkit._jax.call import Call
+from normkit._math import dropout
 
 
 class _Statistics:
@@ -70,5 +70,5 @@ def _reciprocal_root(spread: jax.Array) -> jax.Array:
 def total(call: Call, x: jax.Array, residual: jax.Array, mask: Any, kept: Any) -> jax.Array:
     """residual + dropout(x), where `kept` is true for the elements that dropout keeps."""
     problem = call.plan.problem
-    dropped = jnp.where(kept, x.astype(problem.compute) * _dropout.gain(problem.dropout), 0)
+    dropped = jnp.where(kept, x.astype(problem.compute) * dropout.gain(problem.dropout), 0)
     return jnp.where(mask, residual.astype(problem.compute) + dropped, 0).astype(problem.dtype)

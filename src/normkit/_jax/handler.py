@@ -19,13 +19,15 @@ import jax
 import numba
 import numpy as np
 
-from normkit._backend import Problem
-from normkit._cpu.compile import OPTIONS, compiled
-from normkit._cpu.job import BUFFERS, JobType
-from normkit._cpu.kernels import Pass
-from normkit._cpu.team import TEAM_SIGNATURE
-from normkit._jax import native, pool
-from normkit._jax.native import (
+from normkit._core.backend import Problem
+from normkit._cpu.kernels.job import BUFFERS, JobType
+from normkit._cpu.runtime.kernels import Pass
+from normkit._cpu.runtime.team import TEAM_SIGNATURE
+from normkit._cpu.simd.compile import OPTIONS, compiled
+from normkit._jax import pool
+from normkit._jax.pool import compiled_part, request, succeeds, use_python_floats
+from normkit._native import xla
+from normkit._native.xla import (
     API,
     BUCKETS,
     BUFFER,
@@ -45,14 +47,13 @@ from normkit._jax.native import (
     view,
     words,
 )
-from normkit._jax.pool import compiled_part, request, succeeds, use_python_floats
 
 TARGET = "normkit"
 # `job` has `length` words. For each of XLA's operands and then each result, `places` has the word
 # that takes its address and its size in bytes. `threads` and `seed` are words' numbers too.
 _LAUNCH = struct("next key kernel rescue job length places threads seed")
 _STACK_WORDS = 128  # XLA's API and context, then the job
-_MAJOR, _MINOR = native.API_VERSION
+_MAJOR, _MINOR = xla.API_VERSION
 _HUGE_PAGES = getattr(mmap, "MADV_HUGEPAGE", 0)
 _HUGE_PAGE = 2**21
 _UNKNOWN = ctypes.create_string_buffer(
@@ -64,7 +65,7 @@ _launches: dict[int, _Launch] = {}  # XLA may run a program at any time, so they
 
 def _handle(address: int) -> int:
     frame = view(address, CALL_FRAME)
-    if frame.extension and view(frame.extension, EXTENSION).type == native.METADATA_EXTENSION:
+    if frame.extension and view(frame.extension, EXTENSION).type == xla.METADATA_EXTENSION:
         metadata = view(view(frame.extension, EXTENSION).metadata, METADATA)
         metadata.version_size, metadata.version_extension = 24, 0
         metadata.major, metadata.minor, metadata.traits, metadata.state_type = _MAJOR, _MINOR, 0, 0
@@ -76,7 +77,7 @@ def _handle(address: int) -> int:
     while found and view(found, _LAUNCH).key != key:
         found = view(found, _LAUNCH).next
     if not found:
-        fields = shared.message, numba.int64(native.FAILED_PRECONDITION)
+        fields = shared.message, numba.int64(xla.FAILED_PRECONDITION)
         return request(view(frame.api, API).error_create, fields)
 
     launch, job = view(found, _LAUNCH), stack(_STACK_WORDS) + 16
@@ -138,7 +139,7 @@ def _rescue(key: int, job: int, alarm: int) -> None:
 @cache
 def _c_function(function: Any, signature: Any) -> Any:
     """The disk cache goes by name, so the name takes in the other files that the code is from."""
-    sources = b"".join(Path(inspect.getfile(module)).read_bytes() for module in (native, pool))
+    sources = b"".join(Path(inspect.getfile(module)).read_bytes() for module in (xla, pool))
     name = f"{function.__name__}_{hashlib.sha256(sources).hexdigest()[:8]}"
     named = FunctionType(function.__code__, function.__globals__, name)
     return compiled(numba.cfunc, named, signature, **OPTIONS)

@@ -11,14 +11,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from normkit._arrays import Arrays, Form
-from normkit._backend import Array, Kernels, Problem
-from normkit._cpu.job import BUFFERS
-from normkit._cpu.threads import get_num_threads
+from normkit._calls.operation import Operation, Saved
+from normkit._core.arrays import Arrays, Form
+from normkit._core.backend import Array, Kernels, Problem
+from normkit._core.layout import dense, memory_order
+from normkit._core.plan import INPUTS, Plan
+from normkit._cpu.kernels.job import BUFFERS
+from normkit._cpu.runtime.threads import get_num_threads
 from normkit._jax import handler
-from normkit._layout import dense, memory_order
-from normkit._operation import Operation, Saved
-from normkit._plan import INPUTS, Plan
 
 
 @dataclass(eq=False)

@@ -10,9 +10,9 @@ from typing import Any
 
 from numba import njit
 
-from normkit._cpu.compile import OPTIONS
-from normkit._cpu.team import fence_stores
-from normkit._jax.native import (
+from normkit._cpu.runtime.team import fence_stores
+from normkit._cpu.simd.compile import OPTIONS
+from normkit._native.xla import (
     API,
     PROCESS,
     acquire,

@@ -17,11 +17,11 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from normkit._arrays import Form
-from normkit._backend import FLOAT64
+from normkit._core.arrays import Form
+from normkit._core.backend import FLOAT64
+from normkit._core.layout import dense
 from normkit._jax import formulas, lowering
 from normkit._jax.call import Call
-from normkit._layout import dense
 
 Named: TypeAlias = dict[str, Any]
 Names: TypeAlias = tuple[str, ...]

@@ -13,8 +13,9 @@ from llvmlite import ir
 from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import intrinsic
 
-from normkit._cpu.compile import OPTIONS, compiled
-from normkit._cpu.objects import (
+from normkit._cpu.simd.compile import OPTIONS, compiled
+from normkit._cpu.simd.vector import I64, Value, emitting
+from normkit._native.objects import (
     OBJECT,
     Objects,
     PythonObject,
@@ -24,7 +25,6 @@ from normkit._cpu.objects import (
     python_function,
     structure,
 )
-from normkit._cpu.vector import I64, Value, emitting
 
 Code = Callable[[Any, Objects], PythonObject]
 _METH_FASTCALL = 0x80

@@ -6,19 +6,7 @@ from collections.abc import Callable, Hashable
 from functools import cache
 from typing import Any
 
-from normkit._cpu.objects import (
-    NUMPY_NUMBERS,
-    OBJECT,
-    VOID,
-    Objects,
-    PythonObject,
-    api,
-    known,
-    leave,
-    read,
-    stack,
-)
-from normkit._cpu.vector import (
+from normkit._cpu.simd.vector import (
     I8,
     I32,
     I64,
@@ -30,9 +18,21 @@ from normkit._cpu.vector import (
     repeat,
     when,
 )
-from normkit._cpu.views import View
 from normkit._native.library import builtin
+from normkit._native.objects import (
+    NUMPY_NUMBERS,
+    OBJECT,
+    VOID,
+    Objects,
+    PythonObject,
+    api,
+    known,
+    leave,
+    read,
+    stack,
+)
 from normkit._native.program import Compiled
+from normkit._native.views import View
 
 MOST_CACHED = 1024  # a plan and its kernels' settings take about 10 KB
 _MOST_OPTIONS = 96  # with the items of tuples

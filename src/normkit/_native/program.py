@@ -7,9 +7,9 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeAlias
 
-from normkit._cpu.objects import HEADER, OBJECT, Objects, PythonObject, api, read, stack, write
-from normkit._cpu.vector import Cell, constant, either, loop, repeat, where
+from normkit._cpu.simd.vector import Cell, constant, either, loop, repeat, where
 from normkit._native.library import builtin
+from normkit._native.objects import HEADER, OBJECT, Objects, PythonObject, api, read, stack, write
 
 # It takes a tuple of arrays, and one more value, such as a seed.
 Compiled: TypeAlias = Callable[[tuple[Any, ...], Any], Any]

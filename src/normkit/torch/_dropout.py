@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normkit import _dropout
-from normkit._plan import Plan
+from normkit._core.plan import Plan
+from normkit._math import dropout as _dropout
 
 
 def draw_seed(device: Any) -> Tensor:

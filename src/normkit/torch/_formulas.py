@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from normkit._arrays import Form
-from normkit._layout import memory_order
-from normkit._plan import Plan
+from normkit._core.arrays import Form
+from normkit._core.layout import memory_order
+from normkit._core.plan import Plan
 from normkit.torch._dropout import dropped
 from normkit.torch._standardized import Standardized, hide, reciprocal_root, summed, widest
 from normkit.torch._tensors import TORCH_DTYPES

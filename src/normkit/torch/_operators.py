@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normkit._backend import MOMENT_FIELDS, STATS_FIELDS
-from normkit._layout import dense, fits, memory_order
-from normkit._operation import Saved, prepare
-from normkit._plan import MASK, OVER_CHANNELS, Norm, Plan
+from normkit._calls.operation import Saved, prepare
+from normkit._core.backend import MOMENT_FIELDS, STATS_FIELDS
+from normkit._core.layout import dense, fits, memory_order
+from normkit._core.plan import MASK, OVER_CHANNELS, Norm, Plan
 from normkit.torch import _context, _formulas
 from normkit.torch._dropout import seed_tensor
 from normkit.torch._tensors import ARRAYS, TORCH_DTYPES, plan_of

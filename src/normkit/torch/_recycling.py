@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch._C import _storage_Use_Count
 
-from normkit._cpu.buffers import Shelf, shelf
+from normkit._cpu.runtime.buffers import Shelf, shelf
 
 _SMALLEST = 512 * 1024  # below this, recycling takes longer than it saves
 _CPU = torch.device("cpu")

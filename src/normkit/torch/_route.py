@@ -9,12 +9,12 @@ import torch
 from torch import is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
+from normkit._calls.operation import Gradients, Operation, Saved, prepare, validating
+from normkit._core.plan import MASK, Norm
 from normkit._dispatch import check_backend, program_of
-from normkit._moments import Moments
+from normkit._math.moments import Moments
 from normkit._native.memo import Memo
 from normkit._native.program import Compiled
-from normkit._operation import Gradients, Operation, Saved, prepare, validating
-from normkit._plan import MASK, Norm
 from normkit.torch import _eager, _traced
 from normkit.torch._context import direct, needs_graph, watched
 from normkit.torch._dropout import draw_seed

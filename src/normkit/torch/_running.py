@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from normkit import _cuda
-from normkit._moments import Moments
+from normkit._calls.running import advance, cpu_program, over_examples
+from normkit._math.moments import Moments
 from normkit._native.memo import Memo
 from normkit._native.program import Compiled
-from normkit._running import advance, cpu_program, over_examples
 from normkit.torch._context import direct, watched
 from normkit.torch._tensors import ARRAYS, NUMPY_DTYPES, check_memory, check_tensor
 

@@ -8,10 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, fx, nn
 
-from normkit._backend import MOMENT_FIELDS
-from normkit._moments import Moments
-from normkit._operation import Saved, prepare
-from normkit._plan import MASK
+from normkit._calls.operation import Saved, prepare
+from normkit._core.backend import MOMENT_FIELDS
+from normkit._core.plan import MASK
+from normkit._math.moments import Moments
 from normkit.torch import _context
 from normkit.torch._drop_in import standard_layout
 from normkit.torch._modules import BatchNormLayer

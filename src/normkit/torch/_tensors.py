@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from normkit import _cuda
-from normkit._arrays import Arrays, Form
-from normkit._backend import FLOAT_NAMES, Kernels, Problem, float_dtype
-from normkit._cpu.kernels import CpuKernels
-from normkit._cpu.views import admit_tensors
+from normkit._core.arrays import Arrays, Form
+from normkit._core.backend import FLOAT_NAMES, Kernels, Problem, float_dtype
+from normkit._core.plan import INPUTS, Norm, Plan, make_plan
+from normkit._cpu.runtime.kernels import CpuKernels
 from normkit._native.memo import key_function
-from normkit._plan import INPUTS, Norm, Plan, make_plan
+from normkit._native.views import admit_tensors
 from normkit.torch import _recycling
 
 _WHOLE = [np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)]

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normkit import _checks
-from normkit._plan import MASK, Norm, Plan
+from normkit._core import checks
+from normkit._core.plan import MASK, Norm, Plan
 from normkit.torch import _context, _formulas, _operators, _transforms
 from normkit.torch._dropout import draw_seed, dropped
 from normkit.torch._tensors import check_tensor, form_of, has_kernels, plan_of
@@ -23,10 +23,10 @@ def forward(norm: Norm, inputs: tuple[Any, ...], out: Any, seed: Any, keep: bool
     name, plan, x = norm[0], _plan(norm, inputs), inputs[0]
     if out is not None:
         check_tensor("out", out, x.device)
-        _checks.out(form_of(out), plan.y)
+        checks.out(form_of(out), plan.y)
         refuse_graph(out, inputs)
     if not isinstance(seed, Tensor | torch.SymInt | None):
-        seed = _checks.seed(seed)
+        seed = checks.seed(seed)
     y = total = stats = fields = drawn = None
     if plan.problem.dropout and seed is None:
         seed = drawn = draw_seed(x.device)
@@ -59,7 +59,7 @@ def backward(
         raise ValueError("got dtotal: expected it only after add_layer_norm or add_rms_norm")
     for name, gradient in {"dy": dy, "dtotal": dy if dtotal is None else dtotal}.items():
         check_tensor(name, gradient, x.device)
-        _checks.shape(name, form_of(gradient), plan.y.shape, "the shape of y")
+        checks.shape(name, form_of(gradient), plan.y.shape, "the shape of y")
     tape = _formulas.Tape(x if total is None else total, weight, mask, mean, var, seed)
     return _operators.backward(norm[0], plan, tape, bias, stats, dy, dtotal)
 

@@ -14,7 +14,7 @@ from torch._C._functorch import TransformType, get_interpreter_stack
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from normkit._operation import prepare
+from normkit._calls.operation import prepare
 from normkit.torch._standardized import Standardized
 from normkit.torch._tensors import ARRAYS
 

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from normkit import _checks
+from normkit._core import checks
 from normkit.functional import Axis
 from normkit.torch._drop_in import (
     autocast,
@@ -150,7 +150,7 @@ def _axes(x: Tensor, normalized_shape: Any, axis: Axis | None) -> Axis:
         )
         if shape and tuple([shape[a] for a in listed]) == sizes:
             return axis
-        _checks.axes("axis", axis, tuple(shape))
+        checks.axes("axis", axis, tuple(shape))
     where = "its last axes" if axis is None else f"axis {axis}"
     raise ValueError(
         f"input has shape {tuple(shape)}: expected normalized_shape {sizes} on {where}"

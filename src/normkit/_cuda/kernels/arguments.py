@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from normkit import _dropout
-from normkit._backend import FLOAT32, FLOAT64, Problem
+from normkit._core.backend import FLOAT32, FLOAT64, Problem
 from normkit._cuda.language import Tile, constant
+from normkit._math import dropout
 
 # Plain sums in the compute dtype stop at this many terms, which keeps them inside the bounds.
 CHAIN = 16
@@ -136,11 +136,11 @@ class Numbers(NamedTuple):
         limits = np.finfo(problem.compute)
         top = limits.maxexp
         powers = 28 - top, top - 28, -top // 2 - 12, -top // 4, 3 * top // 8, top - 32, top - 48
-        reals = problem.eps, _dropout.gain(problem.dropout), *(2.0**p for p in powers), limits.max
+        reals = problem.eps, dropout.gain(problem.dropout), *(2.0**p for p in powers), limits.max
         with np.errstate(over="ignore"):
             return cls(
                 int(problem.center),
-                _dropout.threshold(problem.dropout),
+                dropout.threshold(problem.dropout),
                 float(problem.eps),
                 float(problem.eps) ** 0.5,
                 *map(problem.compute.type, reals),

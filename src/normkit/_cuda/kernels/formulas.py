@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from normkit import _dropout
 from normkit._cuda.kernels.arguments import Backward, Forward, Numbers
 from normkit._cuda.language import (
     Tile,
@@ -27,13 +26,14 @@ from normkit._cuda.language import (
     unit_scale,
     where,
 )
+from normkit._math import dropout
 
 DOUBLE = constant(0, np.float64)
 _WORD = constant(0, np.uint32)
 _KEY = constant(0, np.uint64)
 SHRINK = 2.0**-64
-_scramble = device(_dropout.scramble)
-_random_bits = device(_dropout.random_bits)
+_scramble = device(dropout.scramble)
+_random_bits = device(dropout.random_bits)
 
 
 @device

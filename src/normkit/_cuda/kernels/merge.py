@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from numba import cuda
 
-from normkit._backend import FLOAT64
+from normkit._core.backend import FLOAT64
 from normkit._cuda.kernels.arguments import Backward, Forward, Numbers, Variant
 from normkit._cuda.kernels.formulas import (
     DOUBLE,

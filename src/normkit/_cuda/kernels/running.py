@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 from numba import cuda
 
-from normkit import _running
+from normkit._calls import running
 from normkit._cuda.kernels.arguments import Running, Variant
 from normkit._cuda.kernels.formulas import DOUBLE
 from normkit._cuda.kernels.teams import Teams, team_max
 from normkit._cuda.language import advance, device, load, present, store, thread, where
 
-_blend = device(_running.blend)
-_estimate = device(_running.estimate)
+_blend = device(running.blend)
+_estimate = device(running.estimate)
 
 
 class Update(NamedTuple):

@@ -12,7 +12,7 @@ from numba.cuda import cgutils, types
 from numba.cuda.extending import register_jitable
 from numpy.typing import ArrayLike, DTypeLike
 
-from normkit._backend import FLOAT64
+from normkit._core.backend import FLOAT64
 from normkit._cuda.language.memory import (
     as_stored,
     fetch,

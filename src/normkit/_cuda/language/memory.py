@@ -9,7 +9,7 @@ import numpy as np
 from llvmlite import ir
 from numba.cuda import cgutils, types
 
-from normkit._backend import FLOAT16, FLOAT32, FLOAT64, float_dtype
+from normkit._core.backend import FLOAT16, FLOAT32, FLOAT64, float_dtype
 from normkit._cuda.language.tiles import (
     BOOL,
     F32,

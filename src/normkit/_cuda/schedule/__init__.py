@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from normkit._backend import Problem
+from normkit._core.backend import Problem
 from normkit._cuda.kernels.arguments import Backward, Forward
 from normkit._cuda.schedule import rows, strided
 from normkit._cuda.schedule.common import SMALL_CHIP, WIDEST_ACCESS, Chip, Job, Launch, Schedule

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from normkit._backend import Problem
+from normkit._core.backend import Problem
 from normkit._cuda.kernels.arguments import CHAIN, MaskSteps, Numbers, Variant
 from normkit._cuda.kernels.teams import WARP, Teams
 

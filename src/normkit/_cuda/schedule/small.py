@@ -9,8 +9,8 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from normkit._arrays import Form
-from normkit._backend import FLOAT64
+from normkit._core.arrays import Form
+from normkit._core.backend import FLOAT64
 from normkit._cuda.kernels import merge
 from normkit._cuda.kernels.arguments import Copy, Running, Variant
 from normkit._cuda.kernels.copy import Axis, copy_elements

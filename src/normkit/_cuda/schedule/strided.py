@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from normkit._backend import STATS_FIELDS
+from normkit._core.backend import STATS_FIELDS
 from normkit._cuda.kernels import merge, strided
 from normkit._cuda.kernels.arguments import MaskSteps
 from normkit._cuda.kernels.teams import Divisor, shared_bytes

@@ -1,0 +1,1 @@
+"""NumPy, CuPy and Numba arrays, as the `Arrays` that an operation runs on."""

@@ -1,0 +1,1 @@
+"""Runs planned calls on any library's arrays."""

@@ -1,0 +1,1 @@
+"""What a call is: its operands, options, checks and plan. Nothing here touches an array's data."""

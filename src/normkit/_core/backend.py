@@ -1,0 +1,135 @@
+"""What a back end is asked to do. The CPU and CUDA back ends both implement `Kernels`.
+
+Every norm is one operation on a dense array. With h = (x - mean) * rstd and g = dy * weight:
+
+    y  = h * weight + bias
+    dx = rstd * (g - center * mean(g) - h * mean(g * h))
+
+A back end never validates, allocates results or sees an axis number or an empty array.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from normkit._core.arrays import Arrays
+
+Array: TypeAlias = Any
+
+FLOAT64 = np.dtype(np.float64)
+FLOAT32 = np.dtype(np.float32)
+FLOAT16 = np.dtype(np.float16)
+FLOAT_NAMES = ("float64", "float32", "float16", "bfloat16")
+
+
+def float_dtype(name: str) -> np.dtype:
+    """ml_dtypes is imported only for bfloat16, as that takes as long as all of normkit's start."""
+    return np.dtype(import_module("ml_dtypes").bfloat16 if name == "bfloat16" else name)
+
+
+# Values of the compute dtype that forward may keep for each statistic. Their meaning and order
+# are the back end's own, but must not depend on `Problem.dtype`: a backward pass may see the same
+# x in a wider dtype.
+STATS_FIELDS = 5
+# The rows of `moments`: count, mean, what rounding left of the mean, biased variance.
+MOMENT_FIELDS = 4
+
+
+class Layout(NamedTuple):
+    """x as a C-contiguous array of shape (batch, outer, groups, depth, inner).
+
+    Statistic `b * groups + g` covers x[b, :, g, :, :], and weight `g * depth + d` applies to
+    x[:, :, g, d, :]. With `weight_on_outer`, depth and inner are 1, and weight `m` applies to
+    x[:, m].
+
+        layer, RMS over trailing axes      (rows, 1, 1, width, 1)
+        layer, RMS over a middle axis      (N, C, HW, 1, 1), weight_on_outer
+        batch, NCHW and channels-last      (1, N, C, 1, HW)     (1, NHW, C, 1, 1)
+        group, NCHW and channels-last      (N, 1, G, C/G, HW)   (N, HW, G, C/G, 1)
+        instance                           group, with depth 1
+        moments over trailing axes         (rows, 1, 1, 1, width)
+    """
+
+    batch: int
+    outer: int
+    groups: int
+    depth: int
+    inner: int
+    weight_on_outer: bool = False
+
+    @property
+    def statistics(self) -> int:
+        return self.batch * self.groups
+
+    @property
+    def statistic_size(self) -> int:
+        return self.outer * self.depth * self.inner
+
+    @property
+    def size(self) -> int:
+        return self.statistics * self.statistic_size
+
+    @property
+    def channels(self) -> int:
+        """The length of weight and bias."""
+        return self.outer if self.weight_on_outer else self.groups * self.depth
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Everything about a call but its data. A dtype of None means that the array is absent."""
+
+    layout: Layout
+    dtype: np.dtype  # of x, y, residual, total and their gradients
+    compute: np.dtype  # float64 if x, weight or bias is, else float32
+    weight: np.dtype | None
+    bias: np.dtype | None
+    center: bool  # False for RMS norm
+    eps: float
+    # Strides of a byte mask (nonzero is valid) over the layout's five axes: 0 where it is
+    # constant, and dense over the others. It varies along groups and depth together or not at all.
+    mask: tuple[int, ...] | None = None
+    # The dtype of a given mean and variance. Only with batch == depth == 1.
+    given: np.dtype | None = None
+    # Normalize total = residual + dropout(x), as rounded to `dtype`. Only on trailing rows.
+    add: bool = False
+    dropout: float = 0.0
+
+
+class Kernels(Protocol):
+    """A back end's kernels for one problem. Any number of threads may call them at once.
+
+    Buffers are dense arrays of `arrays`' library, aligned to their element only, or None. They
+    travel as plain tuples because a named one would cost a tenth of a small call.
+
+    Masked elements may hold NaN in any input. They enter no sum and get 0 in every output.
+    Where variance + eps is 0, rstd counts as 0.
+    """
+
+    def forward(self, arrays: Arrays, buffers: tuple[Array, ...], seed: int) -> None:
+        """buffers: x, weight, bias, mask, residual, mean, var, mean_rest, y, total, stats, moments.
+
+        mean_rest  float64, added to a given mean; or None
+        y          may be x or residual itself; None asks for the moments alone
+        stats      (STATS_FIELDS, statistics), or None when no backward pass follows
+        moments    float64 (MOMENT_FIELDS, statistics), all 0 for a statistic without elements; or
+                   None. Never asked for with given statistics, weight_on_outer or depth > 1.
+        """
+
+    def backward(self, arrays: Arrays, buffers: tuple[Array, ...], seed: int) -> None:
+        """buffers: dy, x, weight, mask, stats, dtotal, means, dx, dresidual, dweight, dbias.
+
+        x          with `add`, the total
+        dtotal     with `add`, the total's own gradient; or None
+        means      with given statistics, float64 (2, groups): the mean(dy) and mean(dy * h) of a
+                   batch that is spread over processes. None makes the statistics constants, and
+                   dx independent of x.
+        dx         None (with given statistics only) asks for dweight and dbias alone
+        dresidual  with `add`; None when not wanted
+        dweight    in the weight's dtype, as dbias is in the bias's; each None when not wanted
+        """

@@ -1,0 +1,111 @@
+"""From axes and strides to the five-axis `Layout` that kernels see."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from normkit._core.arrays import Form
+from normkit._core.backend import Layout
+
+BATCH, OUTER, CHANNEL, INNER = range(4)  # CHANNEL stands for the layout's groups and depth
+
+
+def dense(shape: tuple[int, ...], dtype: np.dtype, order: Sequence[int] | None = None) -> Form:
+    """The gapless form whose axes lie in memory in `order`, outermost first. By default, C."""
+    strides, step = [0] * len(shape), dtype.itemsize
+    for axis in reversed(range(len(shape)) if order is None else order):
+        strides[axis] = step
+        step *= max(shape[axis], 1)
+    return Form(shape, tuple(strides), dtype)
+
+
+def memory_order(form: Form) -> tuple[int, ...]:
+    """The axes from outermost to innermost. A broadcast array counts as C order."""
+    axes = range(len(form.shape))
+    if any(form.shape[axis] > 1 and form.strides[axis] == 0 for axis in axes):
+        return tuple(axes)
+    return tuple(sorted(axes, key=lambda axis: -abs(form.strides[axis])))
+
+
+def fits(form: Form, wanted: Form) -> bool:
+    """Whether a kernel that expects `wanted` can use an array of this form as it is."""
+    steps = zip(wanted.shape, form.strides, wanted.strides, strict=True)
+    same_steps = all(size <= 1 or got == expected for size, got, expected in steps)
+    return form.plain and form.dtype == wanted.dtype and same_steps
+
+
+class Roles(NamedTuple):
+    """What a norm does with each axis of x."""
+
+    reduced: tuple[int, ...]
+    features: tuple[int, ...]  # the axes that the weight varies along; none for plain moments
+    groups: int  # of the feature axes: 1 if they are reduced, their size if they are kept
+
+
+class Arrangement(NamedTuple):
+    """An axis order that kernels can work in."""
+
+    order: tuple[int, ...]
+    slots: dict[int, int]  # the place in the layout of each axis longer than 1
+    layout: Layout
+
+    def part(self, shape: tuple[int, ...], axes: Sequence[int], dtype: np.dtype) -> Form:
+        """The dense form over some of x's axes, in the same memory order."""
+        order = [axes.index(axis) for axis in self.order if axis in axes]
+        return dense(tuple(shape[axis] for axis in axes), dtype, order)
+
+    def mask(self, shape: tuple[int, ...], varying: Sequence[int]) -> tuple[Form, tuple[int, ...]]:
+        """The form of a mask that varies along some axes, and its strides over the layout."""
+        slots = {self.slots[axis] for axis in varying if axis in self.slots}
+        sizes = tuple(n if self.slots.get(axis) in slots else 1 for axis, n in enumerate(shape))
+        places = zip((BATCH, OUTER, CHANNEL, CHANNEL, INNER), self.layout[:5], strict=True)
+        lengths = tuple(length if slot in slots else 1 for slot, length in places)
+        steps = dense(lengths, np.dtype(bool)).strides
+        strides = tuple(step * (n > 1) for step, n in zip(steps, lengths, strict=True))
+        return dense(sizes, np.dtype(bool), self.order), strides
+
+
+def arrange(shape: tuple[int, ...], roles: Roles, order: tuple[int, ...]) -> Arrangement:
+    """x's own order if kernels can work in it, or else one that a copy should have."""
+    found = _try_order(shape, roles, order) or _try_order(shape, roles, row_order(shape, roles))
+    assert found is not None
+    return found
+
+
+def row_order(shape: tuple[int, ...], roles: Roles) -> tuple[int, ...]:
+    """The order that makes each statistic one contiguous run."""
+    axes = range(len(shape))
+    return tuple(sorted(axes, key=lambda a: 1 if a in roles.features else 2 * (a in roles.reduced)))
+
+
+def _try_order(shape: tuple[int, ...], roles: Roles, order: tuple[int, ...]) -> Arrangement | None:
+    axes = [axis for axis in order if shape[axis] > 1]
+    # Without weights, or with weights along every reduced axis, there are just two kinds of axis,
+    # and the kept ones may lie on both sides of the reduced ones.
+    two_kinds = roles.features in ((), roles.reduced)
+    trailing = all(b in roles.reduced for a, b in pairwise(axes) if a in roles.reduced)
+    weight_on_outer = bool(roles.features) and two_kinds and not trailing
+
+    slots: dict[int, int] = {}
+    for position, axis in enumerate(axes):
+        if axis in roles.features:
+            slots[axis] = OUTER if weight_on_outer else CHANNEL
+        elif axis in roles.reduced:
+            last = all(a in roles.reduced and a not in roles.features for a in axes[position:])
+            slots[axis] = INNER if last else OUTER
+        else:
+            slots[axis] = CHANNEL if two_kinds and OUTER in slots.values() else BATCH
+    if list(slots.values()) != sorted(slots.values()):
+        return None
+
+    batch, outer, channels, inner = (
+        math.prod(shape[axis] for axis in axes if slots[axis] == slot) for slot in range(4)
+    )
+    groups = channels if weight_on_outer or not roles.features else max(roles.groups, 1)
+    layout = Layout(batch, outer, groups, channels // groups, inner, weight_on_outer)
+    return Arrangement(order, slots, layout)

@@ -1,0 +1,1 @@
+"""The CPU kernels. `passes` is the place to start."""

@@ -1,0 +1,96 @@
+"""The forward and the backward kernel. The job's type decides which family's steps they run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from normkit._cpu.kernels import parameters
+from normkit._cpu.kernels.columns import Across, Columns
+from normkit._cpu.kernels.job import Job, kernel_body
+from normkit._cpu.kernels.planes import Planes
+from normkit._cpu.kernels.rows import Rows
+from normkit._cpu.kernels.settle import ATTEMPTS, SAMPLE
+from normkit._cpu.kernels.transposed import Transposed
+from normkit._cpu.kernels.unit import Unit
+from normkit._cpu.runtime.rescue import HUGE, TINY
+from normkit._cpu.runtime.team import share
+from normkit._cpu.simd.memory import fence
+from normkit._cpu.simd.vector import Cell, Value, loop, minimum, repeat, when, where
+
+_FAMILIES: dict[str, Callable[..., Unit]] = {
+    "rows": Rows,
+    "planes": Planes,
+    "columns": Columns,
+    "across": Across,
+    "transposed": Transposed,
+}
+
+
+def forward(job: Any) -> int:
+    _forward(job)
+    return 0
+
+
+def backward(job: Any) -> int:
+    _backward(job)
+    return job.huge * HUGE + job.tiny * TINY
+
+
+@kernel_body
+def _forward(job: Job) -> None:
+    parameters.convert(job)
+    share(job, where(job.split != 0, 1, job.threads), job.units, _forward_unit)
+    if job.variant.streams:
+        fence()
+
+
+@kernel_body
+def _backward(job: Job) -> None:
+    parameters.convert(job)
+    share(job, where(job.split != 0, 1, job.threads), job.slots * job.slot_tasks, _backward_units)
+    with when(parameters.wanted(job)):
+        parameters.finish(job)
+    if job.variant.streams:
+        fence()
+
+
+def _forward_unit(job: Job, number: Value, worker: Value) -> None:
+    for unit in _FAMILIES[job.variant.family](job, number, worker).pieces():
+        unit.prepare()
+        if job.variant.given:
+            unit.adopt()
+        else:
+            _find_statistics(job, unit)
+        unit.publish()
+        with when(job.y.present):
+            unit.each_part("normalize", job.parts, backwards=not job.variant.given)
+
+
+def _find_statistics(job: Job, unit: Unit) -> None:
+    unit.begin()
+    next_attempt = Cell(where((job.samples & job.center) != 0, SAMPLE, 0))
+    for _ in repeat(lambda: next_attempt.value < ATTEMPTS):
+        attempt = next_attempt.value
+        parts = where(attempt == SAMPLE, 1, job.parts)
+        unit.each_part("measure", parts, attempt)
+        next_attempt.value = where(unit.settle(attempt, parts), attempt + 1, ATTEMPTS)
+
+
+def _backward_units(job: Job, task: Value, worker: Value) -> None:
+    """Units of one slot, in order: all of them, those with the same channels, or one block's."""
+    reach, by_blocks = job.slot_units * job.owners, job.block_units > 0
+    start = task // job.slot_tasks * reach
+    first = start + task % job.slot_tasks * where(by_blocks, job.block_units, 1)
+    stop = minimum(start + reach, first + where(by_blocks, job.block_units, reach))
+    for number in loop(first, minimum(stop, job.units), where(by_blocks, 1, job.slot_tasks)):
+        for unit in _FAMILIES[job.variant.family](job, number, worker).pieces():
+            unit.prepare()
+            unit.restore()
+            if job.variant.given:  # dx does not depend on the sums, and is written along with them
+                unit.adopt_means()
+            unit.each_part("sum_gradients", job.parts)
+            unit.merge_gradients()
+            if not job.variant.given:
+                unit.average_gradients()
+                unit.each_part("differentiate", job.parts, backwards=True)

@@ -1,0 +1,1 @@
+"""Runs the CPU kernels: launches, threads and memory."""

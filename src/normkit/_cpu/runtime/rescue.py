@@ -1,0 +1,87 @@
+"""Repeats a backward pass whose dy * weight came near the ends of the float range.
+
+Gradients are linear in dy, so the pass is repeated with dy times a power of two. That is rare and
+slow, and keeps the scaling out of the kernels' loops.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from normkit._core.backend import FLOAT16, FLOAT32, FLOAT64, Problem
+from normkit._cpu.kernels.job import BUFFERS
+
+HUGE, TINY = 1, 2  # the bits that a backward kernel returns
+_PIECE = 2**16  # a NaN in the input ends here, so this search takes no memory to speak of
+_INPUTS = ("dy", "dtotal", "means")
+_OUTPUTS = ("dx", "dresidual", "dweight", "dbias")
+
+
+def rescue(
+    problem: Problem, run: Callable[[tuple[Any, ...]], int], addresses: tuple[Any, ...], alarm: int
+) -> None:
+    if problem.dtype == FLOAT16:  # its range is too narrow to be the cause, or to be scaled
+        return
+    buffers = dict(zip(BUFFERS[False], addresses, strict=True))
+    found = {name: _flat(buffers[name], *form) for name, form in _forms(problem).items()}
+    arrays = {name: array for name, array in found.items() if array is not None}
+    top = np.finfo(problem.compute).maxexp
+
+    def repeat(exponent: int, improves: Callable[..., np.ndarray]) -> int:
+        scaled = {name: _scaled(arrays[name], exponent) for name in arrays.keys() & _INPUTS}
+        results = {name: np.empty_like(arrays[name]) for name in arrays.keys() & _OUTPUTS}
+        alarm = run(tuple((buffers | scaled | results).values()))
+        for name, result in results.items():
+            if result.dtype != FLOAT16:
+                first = arrays[name]
+                np.copyto(first, _scaled(result, -exponent), where=improves(first, result))
+        return alarm
+
+    with np.errstate(all="ignore"):
+        if alarm & HUGE:
+            reach = sum(_exponent(arrays[name]) for name in arrays.keys() & {"dy", "weight"})
+            if reach > top // 2:  # or else the cause is a NaN or inf in the input
+                repeat(top // 2 - reach, lambda first, _: ~np.isfinite(first))
+        for exponent in (top * 5 // 8, top * 10 // 8):
+            if alarm & TINY:
+                alarm = repeat(exponent, lambda _, second: np.isfinite(second))
+
+
+def _forms(problem: Problem) -> dict[str, tuple[int, Any]]:
+    layout = problem.layout
+    forms = dict.fromkeys(("dy", "dtotal", "dx", "dresidual"), (layout.size, problem.dtype))
+    return forms | {
+        "means": (2 * layout.groups, FLOAT64),
+        "weight": (layout.channels, problem.weight),
+        "dweight": (layout.channels, problem.weight),
+        "dbias": (layout.channels, problem.bias),
+    }
+
+
+def _flat(buffer: Any, length: int, dtype: np.dtype) -> np.ndarray | None:
+    address = buffer.ctypes.data if isinstance(buffer, np.ndarray) else buffer
+    if not address:
+        return None
+    memory = (ctypes.c_char * (length * dtype.itemsize)).from_address(address)
+    return np.frombuffer(memoryview(memory), dtype)
+
+
+def _widened(array: np.ndarray) -> np.ndarray:
+    return array.astype(FLOAT32) if array.itemsize == 2 else array
+
+
+def _scaled(array: np.ndarray, exponent: int) -> np.ndarray:
+    return np.ldexp(_widened(array), exponent).astype(array.dtype, copy=False)
+
+
+def _exponent(array: np.ndarray) -> int:
+    """Of the largest finite magnitude, and at least 0."""
+    largest = 0.5
+    for start in range(0, len(array), _PIECE):
+        sizes = np.abs(_widened(array[start : start + _PIECE]))
+        largest = sizes.max(where=np.isfinite(sizes), initial=largest)
+    return int(np.frexp(largest)[1])

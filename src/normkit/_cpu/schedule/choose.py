@@ -1,0 +1,237 @@
+"""Chooses a problem's kernel, cuts it into units and parts, and lays out its scratch memory.
+
+A *unit* is a few whole statistics. Its elements are cut into *parts*, whose sums are merged in
+order. Threads share out either the units or each unit's parts. Backward sums the parameter
+gradients of consecutive units in *slots*, which are merged in order too. All of this follows from
+the shape alone, so the bits do not depend on the number of threads.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from normkit._core.backend import FLOAT64, FLOAT_NAMES, MOMENT_FIELDS, Layout, Problem
+from normkit._cpu.schedule import cuts
+from normkit._cpu.schedule.cuts import ceiling, padded, power_of_two
+from normkit._cpu.schedule.settings import (
+    BLOCK,
+    CHAIN,
+    LONG_STREAM,
+    STRIPES,
+    SWITCHES,
+    TABLE_ROWS,
+    Settings,
+    Variant,
+)
+from normkit._cpu.simd.machine import L1, LANES, LAST_LEVEL, LINE, VECTOR_REGISTERS
+from normkit._math import dropout
+
+NARROW = 16  # shorter runs are transposed
+_SMALL = 512  # elements that an example may have to be transposed
+_FEW = 20  # elements whose mean is often far from 0 by chance, so that it pays to find it first
+_SHORT_PLANE = 1024 // VECTOR_REGISTERS  # with fewer, fewer planes share the cost of a bunch
+_OWN_CACHE = 0.6  # of the last level: other cores want some of it
+
+
+def schedule(problem: Problem, forward: bool) -> tuple[Variant, Settings]:
+    problem = _as_rows(problem)
+    s = _describe(problem)
+    s.cached_stripes = _cached_stripes(problem, forward)
+    family = _choose_family(problem, s)
+    streams = s.cached_stripes < STRIPES
+
+    read = problem.dtype.itemsize * (1 if forward and not problem.add else 2)
+    in_registers = False
+    if family == "rows":
+        in_registers = cuts.cut_rows(s, problem, read, forward, streams)
+    elif family == "planes":
+        cuts.cut_planes(s, read, forward)
+    elif family == "transposed":
+        cuts.cut_transposed(s, problem)
+    else:
+        cuts.cut_columns(s, problem, read, streams)
+    # A run takes whole vectors and one more to start, and a statistic about two.
+    runs = {"rows": s.depth, "planes": s.inner, "transposed": LANES * LINE}
+    run = runs.get(family, s.fold * s.sums // s.examples)
+    s.work = problem.layout.size * (padded(run) + LANES) // run * (1 + (family == "transposed"))
+    s.work += 2 * LANES * problem.layout.statistics
+    streams &= run * problem.dtype.itemsize >= LINE
+    s.units = ceiling(s.batch, s.examples) * s.tiles
+    s.samples = s.sample_step > 0 or (problem.layout.statistic_size <= _FEW and family != "rows")
+
+    sums_parameters = not forward and max(s.weight_code, s.bias_code) >= 0
+    _deal_slots(s, problem, family, sums_parameters)
+    _lay_out_scratch(s, problem, family, sums_parameters)
+    options = (
+        _mask_kind(s, problem, family),
+        problem.add,
+        problem.dropout > 0,
+        problem.given is not None,
+    )
+    streams_total = streams and forward and _is_total_worth_streaming(problem)
+    ways = streams, streams_total, in_registers, s.repeats > 1
+    return Variant(family, forward, problem.dtype, problem.compute, *options, *ways), s
+
+
+def _as_rows(problem: Problem) -> Problem:
+    """Without parameters, any statistic that lies in one piece is a row."""
+    layout, mask = problem.layout, problem.mask
+    if problem.weight or problem.bias or problem.given or (mask and layout.channels > 1):
+        return problem
+    if layout.outer > 1 or layout.statistic_size > cuts.SEGMENT:
+        return problem
+    rows = Layout(layout.statistics, 1, 1, layout.statistic_size, 1)
+    return replace(problem, layout=rows, mask=mask and (mask[0], 0, 0, mask[4], 0))
+
+
+def _describe(problem: Problem) -> Settings:
+    s = Settings(*problem.layout[:5], problem.layout.channels)
+    s.mask_batch, s.mask_outer, s.mask_group, along_depth, s.mask_inner = problem.mask or (0,) * 5
+    s.mask_channel = along_depth or s.mask_group
+    s.center, s.eps = problem.center, problem.eps
+    s.weight_code, s.bias_code, s.given_code = (
+        -1 if dtype is None else FLOAT_NAMES.index(dtype.name)
+        for dtype in (problem.weight, problem.bias, problem.given)
+    )
+    s.threshold, s.gain = dropout.threshold(problem.dropout), dropout.gain(problem.dropout)
+    return s
+
+
+def _cached_stripes(problem: Problem, forward: bool) -> int:
+    """How much of the results fits the cache beside the inputs, and what forward left there."""
+    arrays = LAST_LEVEL * _OWN_CACHE / (problem.layout.size * problem.dtype.itemsize)
+    results = 1 + problem.add
+    room = arrays - (results if forward else 2 * results + 1)
+    return min(max(int(STRIPES * room / results), 0), STRIPES)
+
+
+def _is_total_worth_streaming(problem: Problem) -> bool:
+    """Only where memory sets the pace: not with conversions, dropout or short rows."""
+    itemsize, row = problem.dtype.itemsize, problem.layout.statistic_size
+    cheap = problem.add and problem.dropout == 0 and itemsize > 2 and row * itemsize >= LONG_STREAM
+    return cheap and problem.layout.size * itemsize > LAST_LEVEL * _OWN_CACHE
+
+
+def _choose_family(problem: Problem, s: Settings) -> str:
+    if problem.given is None:
+        if _is_small(problem):
+            return "transposed"
+        if s.outer == s.inner == 1 and (s.depth > 1 or s.groups == 1):
+            return "rows"
+    if s.inner == 1:
+        return "across" if problem.layout.weight_on_outer else "columns"
+    # Short planes are better seen as columns, given enough rows to pay for a sum for each.
+    run = s.inner * problem.dtype.itemsize
+    ragged = s.cached_stripes == 0 and run % LINE and run < LONG_STREAM
+    short = s.outer >= s.inner // 2 + 2 and (s.inner < _SHORT_PLANE or ragged)
+    # Columns take a mask that is constant along a row, dense, or has a few values for any channel.
+    fits = bool(s.mask_inner) if s.mask_channel else not s.mask_inner or s.inner <= SWITCHES
+    return "columns" if short and (fits or s.channels == 1) else "planes"
+
+
+def _is_small(problem: Problem) -> bool:
+    """Forward and backward must agree on any machines, and a row must not depend on its batch."""
+    batch, outer, groups, depth, inner, weight_on_outer = problem.layout
+    if outer == groups == inner == 1:
+        return depth < NARROW
+    if batch < 0.75 * padded(batch, BLOCK) or (outer > 1 and inner > 1):
+        return False
+    if outer == 1:
+        return inner < NARROW and depth * inner <= (_SMALL if inner > 1 else NARROW)
+    width = groups * depth
+    if 2 * width <= BLOCK and weight_on_outer:  # other narrow rows can be folded
+        return outer * width * problem.compute.itemsize <= 16 * _SMALL
+    return outer * width <= _SMALL and (width < NARROW or (outer <= 4 and depth > 1))
+
+
+def _mask_kind(s: Settings, problem: Problem, family: str) -> str:
+    if problem.mask is None:
+        return "none"
+    if family == "transposed" and not problem.add:  # it copies any mask for each element
+        return "elements"
+    if family in ("columns", "across"):
+        if s.fold == s.mask_period == 1:
+            return "runs"
+        dense = s.mask_period == s.groups * s.depth * s.inner and (s.fold == 1 or s.mask_outer)
+        return "elements" if dense else "switches"
+    return "elements" if s.mask_inner or (s.mask_channel and family != "planes") else "runs"
+
+
+def _deal_slots(s: Settings, problem: Problem, family: str, sums_parameters: bool) -> None:
+    elements, itemsize = problem.layout.size, problem.dtype.itemsize
+    s.owners = 1 if problem.layout.weight_on_outer else s.tiles
+    slots = rounds = s.units // s.owners
+    if sums_parameters:
+        budget = max(cuts.SCRATCH_SHARE * elements * itemsize, min(elements * itemsize, 2**20) / 8)
+        affordable = budget / (4 * s.channels * s.repeats * problem.compute.itemsize)
+        slots = min(rounds, power_of_two(min(max(affordable, 2), s.work / cuts.PART), 128))
+    if family == "rows" and sums_parameters and s.groups == 1 and s.batch <= CHAIN:
+        slots, s.block_units = 1, rounds
+    s.slot_units = ceiling(rounds, slots)
+    s.slots = ceiling(rounds, s.slot_units)
+    # A task for each owner gives more threads work, but skips through memory.
+    skips = s.outer * s.tile * s.depth * s.inner * itemsize < L1 / 4
+    # A block of rows that goes on in an owner's next unit would meet the other owners' rows.
+    may_alternate = sums_parameters and (family != "rows" or s.examples % s.block_rows == 0)
+    s.slot_tasks = 1 if may_alternate and s.slots >= (4 if skips else 64) else s.owners
+
+
+def block_by_block(problem: Problem, variant: Variant, s: Settings) -> Settings | None:
+    """The same sums in more tasks, if they are the parameter gradients of rows.
+
+    Memory for slots is scarce, so they can be too few for a large machine. Each block of rows can
+    be a task instead, whose sums are kept until `parameters.finish` adds them in the slots' order.
+    """
+    slot_rows, examples = s.slot_units * s.examples, min(s.examples, s.block_rows)
+    sums_parameters = not variant.forward and max(s.weight_code, s.bias_code) >= 0
+    if variant.family != "rows" or not sums_parameters or s.groups > 1 or slot_rows <= s.block_rows:
+        return None
+    s = replace(s, examples=examples, units=ceiling(s.batch, examples))
+    s.slot_units, s.slot_tasks = ceiling(slot_rows, examples), ceiling(slot_rows, s.block_rows)
+    s.block_units = s.block_rows // examples
+    _lay_out_scratch(s, problem, variant.family, sums_parameters)
+    return s
+
+
+def _lay_out_scratch(s: Settings, problem: Problem, family: str, sums_parameters: bool) -> None:
+    real, end = problem.compute.itemsize, 0
+    total = 2 * real  # float64, and as much again for its error if that is the compute type
+
+    def place(size: int) -> int:
+        nonlocal end
+        start, end = end, end + padded(size, LINE)
+        return start
+
+    def copy_of(code: int) -> int:
+        converted = FLOAT_NAMES[code] != problem.compute.name
+        return place(
+            s.channels * s.repeats * real * (code >= 0 and (converted or s.aligns_parameters))
+        )
+
+    s.weight_copy, s.bias_copy = copy_of(s.weight_code), copy_of(s.bias_code)
+    s.slot_pitch = padded(s.channels * s.repeats)
+    slot_sum = s.slot_tasks * real if s.block_units else total
+    s.slot_totals = place(2 * s.slots * s.slot_pitch * slot_sum * sums_parameters)
+    s.shared_bytes, end = end, 0
+
+    s.table_pitch = s.lanes_pitch = padded(s.examples * s.tile) + LANES
+    s.sums_pitch = s.sums if s.fold > 1 else padded(s.sums)
+    s.table = s.lanes = place(TABLE_ROWS * s.table_pitch * real)
+    s.merged = place(MOMENT_FIELDS * padded(s.sums) * FLOAT64.itemsize)
+    if family == "rows":  # dweight and dbias of the last block of rows, and of the last chain
+        s.chains_pitch = padded(s.depth) + LANES
+        pairs = (s.block_units == 0) + (s.slot_units * s.examples > CHAIN)
+        s.chains = place(2 * pairs * s.chains_pitch * real * sums_parameters)
+    elif family == "transposed":  # the copies, and a vector of dweight and dbias for each channel
+        s.lanes_pitch = s.examples * s.copy_length + LANES
+        s.lanes = place((3 + (problem.mask is not None)) * s.lanes_pitch * real)
+        s.chains_pitch = padded((s.tile - 1) * s.group_channels + s.pieces) * LANES
+        s.chains = place(2 * s.chains_pitch * real)
+    else:
+        if s.sums * s.fold > s.examples * s.tile:  # or else the table serves as it is
+            s.lanes_pitch = padded(s.sums * s.fold) + LANES
+            s.lanes = place(TABLE_ROWS * s.lanes_pitch * real)
+        s.chains_pitch = s.lanes_pitch
+        s.chains = place(3 * s.parts * s.chains_pitch * real * (family != "planes"))
+    s.partial = place(3 * s.parts * s.fold * s.sums_pitch * total)  # last, so that it can grow
+    s.worker_bytes = end + 2 * LINE  # the neighbour's lines are prefetched in pairs

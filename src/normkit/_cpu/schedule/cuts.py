@@ -1,0 +1,191 @@
+"""Cuts a problem into units and parts that fit the caches, in each kernel family's way.
+
+`read` is the bytes of an element that the second pass over a unit should find in cache.
+"""
+
+from __future__ import annotations
+
+import math
+
+from normkit._core.backend import Problem
+from normkit._cpu.schedule.settings import (
+    BLOCK,
+    CHAIN,
+    LONG_STREAM,
+    SAMPLES,
+    SWITCHES,
+    Settings,
+    bunch_size,
+)
+from normkit._cpu.simd.machine import L1, L2, LANES, LINE
+
+SEGMENT = 16384  # elements in a part of a long row; an absent parameter is a constant this long
+PART = 32768  # elements that are worth a part or a slot of their own
+SCRATCH_SHARE = 0.03  # of x, for the parts' sums and for the slots each
+_STRIPS = (1024, 512, 256, 128)  # columns in a unit; narrower ones defeat the hardware's prefetch
+_SHORT = 256  # runs up to this length gain from being bunched even without shared parameters
+_MOST_PARTS = 256
+_PAGE = 4096
+_REPEATED = 65536  # bytes of a repeated parameter; backward's scratch takes nine times as many
+
+
+def ceiling(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def padded(count: int, step: int = LANES) -> int:
+    return ceiling(count, step) * step
+
+
+def power_of_two(most: float, limit: int) -> int:
+    """The largest up to both bounds, and at least 1. It divides evenly among usual core counts."""
+    return 1 << max(int(min(most, limit)).bit_length() - 1, 0)
+
+
+def _collide(pitch: int, rows: int) -> bool:
+    """Whether two of a bunch's rows are whole pages apart.
+
+    Written past the cache together, they can take four times as long, depending on where x lies.
+    """
+    return any(pitch * apart % _PAGE == 0 for apart in range(1, rows))
+
+
+def cut_rows(s: Settings, problem: Problem, read: int, forward: bool, streams: bool) -> bool:
+    """Returns whether they go through registers.
+
+    Parts depend on the width alone, so a row's bits do not depend on its batch.
+    """
+    row, pitch = s.depth * read, s.channels * problem.dtype.itemsize
+    s.part_length = min(s.depth, SEGMENT)
+    s.parts, s.tiles = ceiling(s.depth, SEGMENT), s.groups
+    # Rows that no cache holds go in tiles too, so that each part of the parameters is reused.
+    examples = power_of_two(max(2 * L1 / row, 4), 64) if row < L2 / 2 else 16
+    s.examples = s.sums = min(s.batch, examples)
+    s.block_rows = 2 * CHAIN * problem.compute.itemsize // problem.dtype.itemsize  # 1/16 of x
+    s.aligns_parameters = s.batch >= 128 and s.batch * s.depth >= 16 * PART
+    # Rows can pass the cache together only if they are aligned alike.
+    ragged = pitch % LINE > 0 and pitch >= LONG_STREAM
+    # With a fused add, a bunch has more pointers than there are registers.
+    crowded = problem.add and s.depth >= _SHORT and problem.dtype.itemsize > 2
+    alone = streams and (ragged or crowded or _collide(pitch, bunch_size(problem.compute, forward)))
+    if s.parts > 1 or (alone and 2 * row > L1):
+        s.write_bunched = (forward or streams) and not alone
+        s.write_ahead = s.examples * s.depth if row < L2 / 8 else 1024
+        return False
+    if forward and problem.dtype.itemsize == 2 and s.depth < _SHORT:
+        # Converting fills the window in which the core would overlap one bunch with the next.
+        s.write_ahead = s.examples * s.depth
+        return False
+    # Backward takes rows alone if they fit the first cache along with the parameters' sums.
+    s.sum_bunched = not alone and (forward or s.depth < _SHORT or 3 * row > L1)
+    s.write_ahead = max(bunch_size(problem.compute, forward) * s.depth, 2048 * streams)
+    return True
+
+
+def cut_planes(s: Settings, read: int, forward: bool) -> None:
+    plane, reach = s.depth * s.inner, s.outer * s.depth * s.inner
+    # Even where the cache cannot hold them, short planes are read a few lines at a time.
+    statistics = power_of_two(min(L1 / 2 / plane, max(L2 / 4 / reach, 1024 / plane)) / read, 64)
+    s.tile = min(s.groups, statistics)
+    if s.outer == 1:
+        s.examples = min(s.batch, max(statistics // s.groups, 1))
+        s.examples_per_plane = ceiling(2**32, s.channels) * (s.examples > 1)
+    s.tiles, s.sums = ceiling(s.groups, s.tile), s.examples * s.tile * s.depth
+    s.join = s.depth if forward and not (s.mask_channel or s.mask_inner) else 1
+    parts = power_of_two(min(s.tile * reach / PART, s.outer * s.inner / 512), _MOST_PARTS)
+    s.part_rows = ceiling(s.outer, min(parts, s.outer))
+    row_parts = ceiling(s.outer, s.part_rows)
+    s.part_length = padded(ceiling(s.inner, max(parts // row_parts, 1)), 4 * LANES)
+    s.parts = row_parts * ceiling(s.inner, s.part_length)
+    if reach * read > L2 / 2 and s.outer * s.inner > 64 * SAMPLES * LANES:
+        s.sample_step = _sample_step(s.outer * s.inner)
+    s.write_ahead = s.sums * s.inner if reach * read < L2 / 2 else 1024
+    s.sum_bunched = s.inner * s.join < _SHORT
+
+
+def cut_columns(s: Settings, problem: Problem, read: int, streams: bool) -> None:
+    span = s.depth * s.inner
+    width = s.groups * span
+    strip = next((n for n in _STRIPS if s.outer * n * read <= L2 / 2), _STRIPS[0])
+    # Threads on narrow strips of cached rows steal each other's lines. Beside a few rows, the
+    # tables of wide strips would be most of what the cache holds.
+    if s.outer * width * read <= L2 or s.outer < 64:
+        strip = _STRIPS[1]
+    s.tiles = ceiling(s.groups, max(strip // span, 1))
+    s.tile = min(s.groups, padded(ceiling(s.groups, s.tiles), LANES // math.gcd(span, LANES)))
+    if s.tile * span > 2 * strip:
+        s.tile = ceiling(s.groups, s.tiles)
+    s.tiles, s.sums = ceiling(s.groups, s.tile), s.tile * span
+    s.mask_period = width if s.mask_channel else s.inner if s.mask_inner else 1
+    # Folded rows with different weights need those repeated, to the size of an example.
+    across = problem.layout.weight_on_outer
+    small = s.outer * width * problem.compute.itemsize <= _REPEATED
+    repeatable = width < BLOCK and (small or s.batch >= 256)
+    if s.tiles == 1 and (repeatable or not across):
+        s.fold = _fold(s, problem, width)
+    if across and s.fold > 1:
+        s.repeats, s.aligns_parameters = width, True
+    if s.tiles == s.fold == s.inner == 1:  # small examples share what a unit costs
+        s.examples = min(s.batch, max(min(L1 // 2 // (s.outer * width * read), 256 // width), 1))
+        s.sums *= s.examples
+
+    rows, units = ceiling(s.outer, s.fold), ceiling(s.batch, s.examples) * s.tiles
+    # So many rows of x take as much memory as a part's sums.
+    sum_rows = 9 * problem.compute.itemsize / problem.dtype.itemsize
+    most = min(
+        s.outer * max(s.sums, 2 * LANES // s.fold) / PART,
+        max(rows * SCRATCH_SHARE / sum_rows, 4 / units),
+    )
+    s.part_rows = padded(ceiling(rows, power_of_two(most, _MOST_PARTS)), 16)
+    s.parts = ceiling(rows, s.part_rows)
+    if s.outer // s.fold >= 8 * SAMPLES:
+        s.sample_step = _sample_step(s.outer // s.fold)
+    s.write_bunched = not (streams and _collide(width * s.fold * problem.dtype.itemsize, 4))
+    s.sum_ahead = 8 * width * s.fold
+    s.write_ahead = s.sums if s.outer * s.sums * read < L2 / 2 and s.tiles > 1 else s.sum_ahead
+
+
+def _fold(s: Settings, problem: Problem, width: int) -> int:
+    """Narrow rows are folded until they fill whole vectors."""
+    itemsize = problem.dtype.itemsize
+    whole = max(LANES, LINE // itemsize)
+    fold = whole // math.gcd(width, whole)
+    fold *= max(min(_STRIPS[-2] // (width * fold), s.outer // (64 * fold)), 1)
+    if problem.mask is not None and s.mask_outer != width:  # a run's switches must fit a word
+        skips = s.mask_period == 1 and width >= 2 * LANES  # wide rows gain more if they are hidden
+        if skips or s.mask_period > SWITCHES:
+            return 1
+        if s.mask_outer:
+            fold = min(fold, power_of_two(SWITCHES / s.mask_period, SWITCHES))
+    return fold if width * fold * itemsize <= 4096 and s.outer >= 16 * fold else 1
+
+
+def cut_transposed(s: Settings, problem: Problem) -> None:
+    span, room = s.depth * s.inner, L1 // 6 // problem.compute.itemsize // LANES
+    s.tile = s.groups if s.outer > 1 else min(s.groups, max(room // span, 1))
+    s.tiles = ceiling(s.groups, s.tile)
+    length = s.outer * s.tile * span
+    s.spaced = length > 4 * LANES  # an odd number of vectors apart, examples evict each other less
+    s.copy_length = padded(length) | LANES if s.spaced else padded(length, 4)
+    vectors = min(power_of_two(room / s.copy_length, CHAIN // 2), ceiling(s.batch, LANES))
+    s.examples = vectors * LANES
+    s.sums = s.examples * s.tile
+
+    # Along each axis: the length, and the steps in x and in the mask.
+    outer, inner = (s.outer, s.groups * span, s.mask_outer), (s.inner, 1, s.mask_inner)
+    if problem.layout.weight_on_outer:
+        pieces, elements, s.chained_groups = outer, inner, CHAIN // vectors
+    else:
+        pieces, elements = (s.depth, s.inner, s.mask_channel), outer if s.outer > 1 else inner
+        s.chained_groups, s.group_channels = s.tile, s.depth
+    s.pieces, s.piece_step, s.mask_piece = pieces
+    s.piece_length, s.element_step, s.mask_element = elements
+    if s.piece_length == 1:
+        s.element_step, s.mask_element = s.piece_step, s.mask_piece
+    evenly = pieces[1:] == (s.piece_length * s.element_step, s.piece_length * s.mask_element)
+    s.join = s.pieces if evenly else 1
+
+
+def _sample_step(count: int) -> int:
+    """It shares no factor with the count, so that samples fall on different places of images."""
+    return next(n for n in range(count // SAMPLES, 0, -1) if math.gcd(n, count) == 1)

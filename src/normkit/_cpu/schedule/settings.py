@@ -1,0 +1,142 @@
+"""What a kernel is compiled for, and the numbers that it reads at run time."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from normkit._cpu.simd.machine import LINE, VECTOR_REGISTERS
+
+CHAIN = 16  # terms that may be added in a row in the compute type
+SAMPLES = 32  # rows or places that give the first pivot, where a second pass would be dear
+BLOCK = 16  # examples that fill whole vectors on every machine
+TABLE_ROWS = 10
+SWITCHES = 32  # the most values of a mask that fit a word
+STRIPES = 8  # a result's memory is dealt into these, of which some may be written past the cache
+LONG_STREAM = 2048  # bytes of a run that is worth writing past the cache, even with ragged ends
+
+
+def bunch_size(compute: np.dtype, forward: bool) -> int:
+    """A run takes about 8 registers. Forward gains more from a second run than spills cost it."""
+    return max(VECTOR_REGISTERS // 2 // compute.itemsize, 1 + forward)
+
+
+class Variant(NamedTuple):
+    """What a kernel is compiled for. Everything else is a setting."""
+
+    family: str
+    forward: bool
+    dtype: np.dtype
+    compute: np.dtype
+    # "none"; "runs" if the mask is constant along a run; "switches" if a run's elements share a few
+    # of its values; or "elements".
+    mask: str
+    add: bool
+    drops: bool
+    given: bool
+    streams: bool  # the arrays exceed the caches
+    streams_total: bool  # forward computes a fused add's total twice, so that it can pass them
+    in_registers: bool  # rows go through both passes one bunch at a time
+    repeats_parameters: bool
+
+    @property
+    def masks_elements(self) -> bool:
+        return self.mask in ("switches", "elements")
+
+    @property
+    def prefetches(self) -> bool:
+        """Whether the loops that write ask for what comes next."""
+        streams = self.streams and self.family != "transposed"
+        return streams or (self.family == "rows" and self.forward)
+
+
+@dataclass
+class Settings:
+    """The numbers that a kernel reads at run time."""
+
+    batch: int
+    outer: int
+    groups: int
+    depth: int
+    inner: int
+    channels: int
+    mask_batch: int = 0  # the mask's strides
+    mask_outer: int = 0
+    mask_group: int = 0
+    mask_channel: int = 0
+    mask_inner: int = 0
+
+    center: int = 1
+    eps: float = 0.0
+    threshold: int = 0
+    gain: float = 1.0
+    weight_code: int = -1  # an index into FLOAT_NAMES, or -1 for an absent array
+    bias_code: int = -1
+    given_code: int = -1
+    aligns_parameters: int = 0  # they are read so often that a copy is worth it
+    repeats: int = 1  # of each value in that copy, where folded rows have different weights
+
+    work: int = 0  # so many elements in long runs would take as long
+    examples: int = 1  # in a unit
+    tile: int = 1  # groups in a unit
+    tiles: int = 1  # units side by side along the groups
+    sums: int = 1  # sums of each kind in a unit
+    join: int = 1  # channels or pieces that forward sums as one
+    fold: int = 1  # rows that the column family treats as one
+    mask_period: int = 1  # columns after which the column family's switches repeat
+    parts: int = 1
+    part_rows: int = 1  # the size of a part along the outer axis ...
+    part_length: int = 1  # ... and along a run
+    samples: int = 0  # or else the first pivot is 0
+    sample_step: int = 0  # 0: the sample is the whole statistic
+    units: int = 1
+    owners: int = 1  # consecutive units that have no channel in common
+    slots: int = 1
+    slot_tasks: int = 1  # 1, or one for each owner, or one for each kept block
+    block_rows: int = CHAIN  # whose parameter gradients the row family adds in the compute type
+    block_units: int = 0  # in a block, if each block is kept until the slots are merged
+    slot_units: int = 1  # that each owner adds to a slot
+    examples_per_plane: int = 0  # times 2**32, which saves the plane family a division
+
+    # The transposed family sees a statistic as pieces with one weight each.
+    pieces: int = 1
+    piece_length: int = 1
+    piece_step: int = 0
+    element_step: int = 0
+    mask_piece: int = 0
+    mask_element: int = 0
+    group_channels: int = 0  # 0 if all groups share their weights
+    chained_groups: int = 1  # whose parameter gradients gather before they go to the slot
+    copy_length: int = 0  # the room for each example
+    spaced: int = 0  # the flat copy leaves that room too, and does not put them end to end
+
+    cached_stripes: int = 0
+    sum_ahead: int = 0  # how far to prefetch, in elements, while summing and while writing
+    write_ahead: int = 0
+    sum_bunched: int = 1
+    write_bunched: int = 1
+
+    huge: int = 0  # set by backward where dy * weight is near the ends of the float range
+    tiny: int = 0
+
+    # Scratch memory: pitches in elements, then offsets in bytes. A worker's are from its own start.
+    table_pitch: int = 0
+    sums_pitch: int = 0
+    lanes_pitch: int = 0
+    chains_pitch: int = 0
+    slot_pitch: int = 0
+    weight_copy: int = 0
+    bias_copy: int = 0
+    slot_totals: int = 0
+    shared_bytes: int = 0
+    table: int = 0
+    merged: int = 0
+    partial: int = 0
+    lanes: int = 0
+    chains: int = 0
+    worker_bytes: int = 0
+
+    def scratch_bytes(self, workers: int) -> int:
+        return LINE + self.shared_bytes + workers * self.worker_bytes  # with room to align it

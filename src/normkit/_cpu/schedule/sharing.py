@@ -1,0 +1,51 @@
+"""Chooses how threads share out a scheduled problem. Every way gives the same bits."""
+
+from __future__ import annotations
+
+import sys
+from typing import NamedTuple
+
+from normkit._core.backend import Problem
+from normkit._cpu.schedule.choose import block_by_block
+from normkit._cpu.schedule.cuts import ceiling
+from normkit._cpu.schedule.settings import Settings, Variant
+
+_THREAD_WORK = 32768  # the fewest elements that are worth a thread
+_THREAD_SCRATCH = 2**16  # bytes that each may have; what it needs beyond them counts as shared
+_SPLIT_COST = 8192  # starting the threads for a unit, in elements
+_KEEPING_COST = 1.25  # kept blocks go out to memory and come back
+
+
+class Sharing(NamedTuple):
+    settings: Settings
+    threads: int
+    split: bool  # the threads share out each unit's parts, and not the units
+
+    @property
+    def scratch_bytes(self) -> int:
+        return self.settings.scratch_bytes(1 if self.split else self.threads)
+
+
+def quickest(problem: Problem, variant: Variant, s: Settings, cap: int) -> Sharing:
+    """The way to use up to `cap` threads that leaves the busiest one the least to do."""
+    most = max(min(cap, s.work * (1 if variant.forward else 2) // _THREAD_WORK), 1)
+
+    def shared(settings: Settings, split: bool) -> tuple[float, Sharing]:
+        tasks = settings.parts if split else settings.slots * settings.slot_tasks
+        threads = min(most, tasks, most if split else _affordable_threads(problem, settings))
+        cost = s.work * ceiling(tasks, threads) / tasks + split * s.units * _SPLIT_COST
+        return cost, Sharing(settings, threads, split)
+
+    cost, best = min(shared(s, False), shared(s, True), key=lambda way: way[0])
+    if cost > _KEEPING_COST * s.work / most and (finer := block_by_block(problem, variant, s)):
+        finer_cost, way = shared(finer, False)
+        if _KEEPING_COST * finer_cost < cost:
+            return way
+    return best
+
+
+def _affordable_threads(problem: Problem, s: Settings) -> int:
+    if s.worker_bytes <= _THREAD_SCRATCH:
+        return sys.maxsize
+    room = max(problem.layout.size * problem.dtype.itemsize // 10, 2**20) - s.shared_bytes
+    return max(room // (s.worker_bytes - _THREAD_SCRATCH), 2)

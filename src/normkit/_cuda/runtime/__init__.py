@@ -1,0 +1,1 @@
+"""Compiles the CUDA kernels, and launches them on a GPU or in Numba's simulator."""

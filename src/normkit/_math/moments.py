@@ -1,0 +1,84 @@
+"""The count, mean and variance of some data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from normkit._core.backend import Array
+from normkit._math.namespace import Namespace, common
+
+
+@dataclass(frozen=True, eq=False)
+class Moments:
+    """Statistics of x over some axes, shaped as the axes that remain.
+
+    Attributes:
+        count: How many valid elements there were, as int64.
+        mean: Their mean, as float64; 0 where there were none.
+        var: Their biased variance, as float64; 0 where there were none.
+    """
+
+    count: Array
+    mean: Array
+    var: Array
+    # What rounding left of each. With these, any number of merges is as accurate as one pass.
+    mean_rest: Array = field(default=0.0, repr=False)
+    var_rest: Array = field(default=0.0, repr=False)
+
+    def merge(self, other: Moments) -> Moments:
+        """The moments of both sets of data together, as accurate as from one pass over them.
+
+        Use it for data that comes in chunks or is spread over workers. Either side may be empty.
+        The arrays stay in their library and on their device.
+        """
+        space, ours = unpack("self", self)
+        their_space, theirs = unpack("other", other)
+        if their_space is not space:
+            raise TypeError(
+                f"other holds {their_space.name} arrays: expected {space.name} arrays, as self does"
+            )
+        if ours[1].shape != theirs[1].shape:
+            shape, expected = tuple(theirs[1].shape), tuple(ours[1].shape)
+            raise ValueError(f"other has shape {shape}: expected {expected}, the shape of self")
+        with np.errstate(all="ignore"):
+            return _merged(space, ours, theirs)
+
+
+def unpack(name: str, moments: Moments) -> tuple[Namespace, list[Array]]:
+    """The library of some moments, and their five fields with the mean and variance widened."""
+    if not isinstance(moments, Moments):
+        raise TypeError(
+            f"{name} is a {type(moments).__name__}: expected Moments, from moments() or "
+            "saved.moments"
+        )
+    space, (count, mean, var) = common(count=moments.count, mean=moments.mean, var=moments.var)
+    if var.shape != mean.shape or count.shape not in ((), mean.shape):
+        shapes = ", ".join(str(tuple(array.shape)) for array in (count, mean, var))
+        raise ValueError(f"{name} has count, mean and var of shapes {shapes}: expected one shape")
+    return space, [count, space.wide(mean), space.wide(var), moments.mean_rest, moments.var_rest]
+
+
+def _merged(space: Namespace, first: list[Array], second: list[Array]) -> Moments:
+    """Chan's update. It starts from the side with more data, so that no term cancels."""
+    count, swap = first[0] + second[0], first[0] < second[0]
+    mean, var, mean_rest, var_rest = (
+        space.xp.where(swap, b, a) for a, b in zip(first[1:], second[1:], strict=True)
+    )
+    toward = 1 - 2 * space.wide(swap)
+    mean_gap = toward * ((second[1] - first[1]) + (second[3] - first[3]))
+    var_gap = toward * ((second[2] - first[2]) + (second[4] - first[4]))
+    share = space.wide(space.xp.minimum(first[0], second[0])) / (count + (count == 0))
+
+    shift = share * mean_gap
+    mean, mean_rest = _two_sum(mean, mean_rest + shift)
+    var, var_rest = _two_sum(var, var_rest + share * var_gap + shift * (mean_gap - shift))
+    return Moments(count, mean, var, mean_rest, var_rest)
+
+
+def _two_sum(a: Array, b: Array) -> tuple[Array, Array]:
+    """a + b as rounded, and exactly what the rounding lost."""
+    total = a + b
+    from_b = total - a
+    return total, (a - (total - from_b)) + (b - from_b)

@@ -1,0 +1,147 @@
+"""Array arithmetic in the caller's own library, for formulas that work on a few small arrays."""
+
+from __future__ import annotations
+
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from normkit._arrays.host import HOST, library_of
+from normkit._core import checks
+from normkit._core.backend import FLOAT64, Array
+
+
+class Namespace:
+    """The little that differs among NumPy, CuPy, PyTorch and JAX. `xp` has the rest."""
+
+    def __init__(self, name: str, module: str) -> None:
+        self.name = name
+        self.xp: Any = import_module(module)
+
+    def cast(self, array: Array, dtype: Any) -> Array:
+        return array.astype(dtype, copy=False)
+
+    def wide(self, array: Array) -> Array:
+        return self.cast(array, self.xp.float64)
+
+    def result_dtype(self, name: str, array: Array) -> Any:
+        """The array's float dtype. Integers count as float64."""
+        return _floating(name, array.dtype)
+
+    def largest(self, dtype: Any) -> float:
+        return _largest(dtype)
+
+    def epsilon(self, dtype: Any) -> float:
+        return float(_finfo(dtype).eps)
+
+    def is_float(self, array: Array) -> bool:
+        return array.dtype.kind not in "biu"
+
+    def writable(self, array: Array) -> bool:
+        return self.name == "CuPy" or (isinstance(array, np.ndarray) and array.flags.writeable)
+
+    def traced(self, array: Array) -> bool:
+        """Whether the array stands for values that are not known yet."""
+        return False
+
+    def to_numpy(self, array: Array) -> np.ndarray:
+        return array.get() if self.name == "CuPy" else np.asarray(array)
+
+
+class _Torch(Namespace):
+    def cast(self, array: Array, dtype: Any) -> Array:
+        return array.to(dtype)
+
+    def result_dtype(self, name: str, array: Array) -> Any:
+        if array.is_complex():
+            raise TypeError(f"{name} has dtype {array.dtype}: expected real numbers")
+        return array.dtype if array.is_floating_point() else self.xp.float64
+
+    def largest(self, dtype: Any) -> float:
+        return self.xp.finfo(dtype).max
+
+    def epsilon(self, dtype: Any) -> float:
+        return self.xp.finfo(dtype).eps
+
+    def is_float(self, array: Array) -> bool:
+        return array.is_floating_point()
+
+    def writable(self, array: Array) -> bool:
+        return not array.is_inference() or self.xp.is_inference_mode_enabled()
+
+    def to_numpy(self, array: Array) -> np.ndarray:
+        exact = array.float() if array.dtype == self.xp.bfloat16 else array
+        return exact.numpy(force=True)
+
+
+class _Jax(Namespace):
+    """Python's `float` means the widest float that JAX is set to allow."""
+
+    def wide(self, array: Array) -> Array:
+        return array.astype(float)
+
+    def result_dtype(self, name: str, array: Array) -> Any:
+        dtype = super().result_dtype(name, array)
+        return self.xp.result_type(float) if dtype == FLOAT64 else dtype
+
+    def traced(self, array: Array) -> bool:
+        return isinstance(array, import_module("jax.core").Tracer)
+
+
+@cache
+def _floating(name: str, dtype: np.dtype) -> np.dtype:
+    return checks.floating(name, dtype.newbyteorder("="))
+
+
+def _finfo(dtype: np.dtype) -> Any:
+    return (import_module("ml_dtypes").finfo if dtype.name == "bfloat16" else np.finfo)(dtype)
+
+
+@cache
+def _largest(dtype: np.dtype) -> float:
+    return float(_finfo(dtype).max)
+
+
+NUMPY = Namespace("NumPy", "numpy")
+
+
+@cache
+def _library(name: str) -> Namespace:
+    if name == "PyTorch":
+        return _Torch(name, "torch")
+    return _Jax(name, "jax.numpy") if name == "JAX" else Namespace("CuPy", "cupy")
+
+
+class _Namespaces(dict[type, Namespace]):
+    def __missing__(self, kind: type) -> Namespace:
+        library = library_of(kind)
+        if library == "CUDA" and not any(b.__module__.startswith("cupy") for b in kind.__mro__):
+            raise TypeError(
+                f"got a {kind.__name__}, which has no arithmetic: expected a CuPy array. "
+                "cupy.asarray wraps it without a copy."
+            )
+        self[kind] = NUMPY if library is None else _library(library)
+        return self[kind]
+
+
+NAMESPACES = _Namespaces()
+
+
+def common(**values: Any) -> tuple[Namespace, list[Array]]:
+    """The one library of some values, and the values as its arrays. None stays None."""
+    found = {name: NAMESPACES[type(value)] for name, value in values.items() if value is not None}
+    first = next((name for name, space in found.items() if space is not NUMPY), None)
+    space = NUMPY if first is None else found[first]
+    for name, own in found.items():
+        if own is NUMPY and space.name in ("NumPy", "JAX"):
+            array = HOST.accept(name, values[name])
+            space.result_dtype(name, array)
+            values[name] = space.xp.asarray(array)
+        elif own is not space:
+            raise TypeError(
+                f"{name} is a {own.name} array, but {first} is a {space.name} array: "
+                "expected arrays of one library on one device"
+            )
+    return space, list(values.values())
