@@ -79,7 +79,7 @@ class _Empty:
         self._zero(arrays, buffers[-1:])
 
     def backward(self, arrays: Arrays, buffers: tuple[Array, ...], seed: int) -> None:
-        self._zero(arrays, buffers[-2:])
+        self._zero(arrays, buffers[-3:-1])
 
     @staticmethod
     def _zero(arrays: Arrays, sums: tuple[Array, ...]) -> None:
@@ -229,7 +229,7 @@ class Operation:
         dx = p.call(stage.new) if want_x else None
         dresidual = p.call(stage.new) if plan.problem.add and want_residual else None
         dweight, dbias = (self._new(p, f) if want_parameters else None for f in plan.forms[1:3])
-        buffers = dy, x, weight, mask, stats, dtotal, means, dx, dresidual, dweight, dbias
+        buffers = dy, dtotal, means, x, weight, mask, stats, dx, dweight, dbias, dresidual
         p.call(stage.kernels.backward, self.arrays, buffers, p.extra)
         dx = self._as(p, dx, stage.form, plan.y)
         dresidual = self._as(p, dresidual, stage.form, plan.residual_gradient)

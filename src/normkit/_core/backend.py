@@ -104,32 +104,14 @@ class Problem:
 class Kernels(Protocol):
     """A back end's kernels for one problem. Any number of threads may call them at once.
 
-    Buffers are dense arrays of `arrays`' library, aligned to their element only, or None. They
-    travel as plain tuples because a named one would cost a tenth of a small call.
+    Buffers are dense arrays of `arrays`' library, aligned to their element only, or None.
 
     Masked elements may hold NaN in any input. They enter no sum and get 0 in every output.
     Where variance + eps is 0, rstd counts as 0.
     """
 
-    def forward(self, arrays: Arrays, buffers: tuple[Array, ...], seed: int) -> None:
-        """buffers: x, weight, bias, mask, residual, mean, var, mean_rest, y, total, stats, moments.
+    def forward(self, arrays: Arrays, buffers: Any, seed: int) -> None:
+        """`buffers` are `operands.ForwardBuffers`."""
 
-        mean_rest  float64, added to a given mean; or None
-        y          may be x or residual itself; None asks for the moments alone
-        stats      (STATS_FIELDS, statistics), or None when no backward pass follows
-        moments    float64 (MOMENT_FIELDS, statistics), all 0 for a statistic without elements; or
-                   None. Never asked for with given statistics, weight_on_outer or depth > 1.
-        """
-
-    def backward(self, arrays: Arrays, buffers: tuple[Array, ...], seed: int) -> None:
-        """buffers: dy, x, weight, mask, stats, dtotal, means, dx, dresidual, dweight, dbias.
-
-        x          with `add`, the total
-        dtotal     with `add`, the total's own gradient; or None
-        means      with given statistics, float64 (2, groups): the mean(dy) and mean(dy * h) of a
-                   batch that is spread over processes. None makes the statistics constants, and
-                   dx independent of x.
-        dx         None (with given statistics only) asks for dweight and dbias alone
-        dresidual  with `add`; None when not wanted
-        dweight    in the weight's dtype, as dbias is in the bias's; each None when not wanted
-        """
+    def backward(self, arrays: Arrays, buffers: Any, seed: int) -> None:
+        """`buffers` are `operands.BackwardBuffers`."""

@@ -20,6 +20,7 @@ from numba.extending import (
 )
 
 from normkit._core.backend import FLOAT64
+from normkit._core.operands import BACKWARD, FORWARD, names
 from normkit._cpu.schedule.settings import Settings, Variant
 from normkit._cpu.simd.memory import BYTE, Pointer, stored_kind
 from normkit._cpu.simd.vector import F64, I64, Value, builder, emitting, when
@@ -31,10 +32,7 @@ SETTINGS = {field.name: field.type == "float" for field in fields(Settings)}
 # `cap`. They share out each unit's parts if `split`, and else the units.
 CALL = ("ones", "zeros", "scratch", "seed", "team", "threads", "split", "cap")
 STACK_SCRATCH = 32 * 1024
-BUFFERS = {
-    True: "x weight bias mask residual mean var mean_rest y total stats moments".split(),  # noqa: SIM905
-    False: "dy x weight mask stats dtotal means dx dresidual dweight dbias".split(),  # noqa: SIM905
-}
+BUFFERS = {True: names(FORWARD), False: names(BACKWARD)}
 _LIKE_X = ("x", "residual", "y", "total", "dy", "dtotal", "dx", "dresidual")
 _PACKED = np.dtype([(name, "f8" if is_float else "i8") for name, is_float in SETTINGS.items()])
 

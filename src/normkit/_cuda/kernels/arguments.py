@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from normkit._core.backend import FLOAT32, FLOAT64, Problem
+from normkit._core.operands import BACKWARD, FORWARD, named_tuple
 from normkit._cuda.language import Tile, constant
 from normkit._math import dropout
 
@@ -16,37 +17,8 @@ from normkit._math import dropout
 CHAIN = 16
 
 
-class Forward(NamedTuple):
-    x: Any
-    weight: Any
-    bias: Any
-    mask: Any
-    residual: Any
-    mean: Any
-    var: Any
-    mean_rest: Any
-    y: Any
-    total: Any
-    stats: Any
-    moments: Any
-    scratch: Any
-    seed: Any
-
-
-class Backward(NamedTuple):
-    dy: Any
-    x: Any
-    weight: Any
-    mask: Any
-    stats: Any
-    dtotal: Any
-    means: Any
-    dx: Any
-    dresidual: Any
-    dweight: Any
-    dbias: Any
-    scratch: Any
-    seed: Any
+Forward = named_tuple("Forward", FORWARD, "scratch", "seed")
+Backward = named_tuple("Backward", BACKWARD, "scratch", "seed")
 
 
 class Copy(NamedTuple):

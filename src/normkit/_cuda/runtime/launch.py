@@ -76,7 +76,7 @@ class CudaKernels:
 
     def backward(self, arrays: Arrays, buffers: tuple[Array, ...], seed: int) -> None:
         addresses = arrays.addresses(buffers)
-        dy, x, weight, _, stats, dtotal, means, dx, dresidual, dweight, dbias = addresses
+        dy, dtotal, means, x, weight, _, stats, dx, dweight, dbias, dresidual = addresses
         aligned = not (dy | x | weight | stats | dtotal | dx | dresidual) % WIDEST_ACCESS
         key = schedule.backward, arrays, aligned, not means, not (dweight or dbias)
         self._run(key, addresses, seed)

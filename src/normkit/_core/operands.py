@@ -1,0 +1,96 @@
+"""Every array that a call takes or makes, declared once.
+
+The kernels' arguments, the PyTorch schema, the JAX names and the rescue's lists all derive from
+these tables. An input is one row of `INPUTS`: its gradient and its places follow.
+"""
+
+from __future__ import annotations
+
+from collections import namedtuple
+from collections.abc import Iterable
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from normkit._core.backend import FLOAT64, MOMENT_FIELDS, STATS_FIELDS, Problem
+
+
+class Role(Enum):
+    DATA = auto()  # has x's shape
+    PARAMETER = auto()  # has a value for each channel
+    STATISTIC = auto()  # has `fields` rows, with a value for each statistic
+    MASK = auto()  # broadcasts to x's shape
+
+
+class Operand(NamedTuple):
+    name: str
+    role: Role
+    dtype_rule: str | np.dtype  # the dtype that kernels see, or the field of `Problem` that has it
+    saved: bool = False  # backward's kernels read it
+    differentiable: bool = False  # by the kernels
+    fields: int = 1
+
+    @property
+    def gradient(self) -> Operand:
+        return Operand(f"d{self.name}", self.role, self.dtype_rule)
+
+    def dtype(self, problem: Problem) -> Any:
+        """None if the problem lacks this operand."""
+        rule = self.dtype_rule
+        return getattr(problem, rule) if isinstance(rule, str) else rule
+
+    def size(self, problem: Problem) -> int:
+        """In elements. Not for a mask, whose size depends on how it broadcasts."""
+        layout = problem.layout
+        sizes = {Role.DATA: layout.size, Role.PARAMETER: layout.channels}
+        return sizes.get(self.role, self.fields * layout.statistics)
+
+
+INPUTS = (
+    Operand("x", Role.DATA, "dtype", saved=True, differentiable=True),  # saved: the total, if any
+    Operand("weight", Role.PARAMETER, "weight", saved=True, differentiable=True),
+    Operand("bias", Role.PARAMETER, "bias", differentiable=True),
+    Operand("mask", Role.MASK, np.dtype(bool), saved=True),
+    Operand("residual", Role.DATA, "dtype", differentiable=True),
+    Operand("mean", Role.STATISTIC, "given"),
+    Operand("var", Role.STATISTIC, "given"),
+    Operand("mean_rest", Role.STATISTIC, FLOAT64),  # is added to a given mean
+)
+RESULTS = (
+    # It may be x or the residual itself. None asks for the moments alone.
+    Operand("y", Role.DATA, "dtype", differentiable=True),
+    Operand("total", Role.DATA, "dtype", differentiable=True),
+    # None when no backward pass follows.
+    Operand("stats", Role.STATISTIC, "compute", saved=True, fields=STATS_FIELDS),
+    # All 0 for a statistic without elements. Never with given statistics, a weight on the outer
+    # axis, or a depth above 1.
+    Operand("moments", Role.STATISTIC, FLOAT64, fields=MOMENT_FIELDS),
+)
+# What the gradients are linear in. With given statistics, `means` may have the mean(dy) and
+# mean(dy * h) of a batch that is spread over processes. Without it, they are constants.
+UPSTREAM = (
+    *(each.gradient for each in RESULTS if each.differentiable),
+    Operand("means", Role.STATISTIC, FLOAT64, fields=2),
+)
+SAVED = tuple(each for each in INPUTS + RESULTS if each.saved)
+# Each is None when not wanted; dx only with given statistics.
+GRADIENTS = tuple(each.gradient for each in INPUTS if each.differentiable)
+
+FORWARD = INPUTS + RESULTS
+BACKWARD = UPSTREAM + SAVED + GRADIENTS
+
+
+def names(operands: Iterable[Operand]) -> tuple[str, ...]:
+    return tuple(each.name for each in operands)
+
+
+def named_tuple(name: str, operands: Iterable[Operand], *more: str) -> Any:
+    """A type with a field for each operand, which is None unless given."""
+    fields = (*names(operands), *more)
+    return namedtuple(name, fields, defaults=[None] * len(fields), module=__name__)
+
+
+Inputs = named_tuple("Inputs", INPUTS)
+ForwardBuffers = named_tuple("ForwardBuffers", FORWARD)
+BackwardBuffers = named_tuple("BackwardBuffers", BACKWARD)
