@@ -1,1 +1,1 @@
-"""The kernels. Each public function takes a `Variant` and returns a `@cuda.jit` kernel."""
+"""The kernels. Each public function takes a `Specialization` and returns a `@cuda.jit` kernel."""

@@ -40,10 +40,10 @@ STREAMED = frozenset({"x", "residual", "y", "total", "dy", "dtotal", "dx", "dres
 
 
 @dataclass(frozen=True)
-class Variant:
+class Specialization:
     """A kernel and its compile-time constants. Whatever it ignores keeps its default."""
 
-    build: Callable[[Variant], Any]
+    build: Callable[[Specialization], Any]
     buffers: Any  # one of the tuples above: pointers, and then a seed
     compute: np.dtype
     chunks: int = 1

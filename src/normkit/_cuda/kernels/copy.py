@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from numba import cuda
 
-from normkit._cuda.kernels.arguments import Copy, Variant
+from normkit._cuda.kernels.arguments import Copy, Specialization
 from normkit._cuda.kernels.teams import Divisor, Teams, divide, seat
 from normkit._cuda.language import block, load, present, store
 
@@ -17,7 +17,7 @@ class Axis(NamedTuple):
     target: int
 
 
-def copy_elements(v: Variant) -> Any:
+def copy_elements(v: Specialization) -> Any:
     """y = x, or 0 without an x. With the option "valid", y = (x == 1). Axes go fastest first."""
     zero, validates = v.full(0), "valid" in v.options
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from numba import cuda
 
 from normkit._core.backend import FLOAT64
-from normkit._cuda.kernels.arguments import Backward, Forward, Numbers, Variant
+from normkit._cuda.kernels.arguments import Backward, Forward, Numbers, Specialization
 from normkit._cuda.kernels.formulas import (
     DOUBLE,
     load_statistic,
@@ -56,7 +56,7 @@ class Merge(NamedTuple):
     sharing: Divisor  # the partial sums of gradients that have one peak
 
 
-def _addressing(v: Variant) -> Any:
+def _addressing(v: Specialization) -> Any:
     chunks, tile_chunks = v.chunk_numbers(), v.chunks
 
     @device
@@ -84,12 +84,14 @@ def _accumulate(total: Tile, lost: Tile, term: Tile) -> tuple[Tile, Tile]:
 
 
 @device
-def _publish(io: Forward, items: int, item: Tile, leads: Tile, statistic: Any, share: Tile) -> None:
-    store_statistic(io.scratch, items, item, leads, statistic, share)
-    store_statistic(io.stats, items, item, leads & present(io.stats), statistic, share)
+def _publish(
+    io: Forward, items: int, item: Tile, leads: Tile, statistic: Any, per_element: Tile
+) -> None:
+    store_statistic(io.scratch, items, item, leads, statistic, per_element)
+    store_statistic(io.stats, items, item, leads & present(io.stats), statistic, per_element)
 
 
-def merge_moments(v: Variant) -> Any:
+def merge_moments(v: Specialization) -> Any:
     visit, zero = _addressing(v), v.full(0)
 
     @device
@@ -146,7 +148,7 @@ def merge_moments(v: Variant) -> Any:
     return kernel
 
 
-def given_statistics(v: Variant) -> Any:
+def given_statistics(v: Specialization) -> Any:
     zero = v.full(0)
 
     @cuda.jit
@@ -172,7 +174,7 @@ def _store_means(
     store(io.scratch + 2 * items, item, leads, shrink)
 
 
-def merge_gradients(v: Variant) -> Any:
+def merge_gradients(v: Specialization) -> Any:
     """With "means", each statistic's means of g and g * h. With "parameters", dweight and dbias.
 
     "weighted" says that the partial sums still lack the weight. Peaks tell how they are shrunk.
@@ -233,7 +235,7 @@ def merge_gradients(v: Variant) -> Any:
     return kernel
 
 
-def given_means(v: Variant) -> Any:
+def given_means(v: Specialization) -> Any:
     @cuda.jit
     def kernel(io: Backward, merge: Merge, numbers: Numbers) -> None:
         item, _ = seat(merge.teams, block())

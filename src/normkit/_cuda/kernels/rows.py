@@ -17,7 +17,7 @@ from normkit._cuda.kernels.arguments import (
     Forward,
     MaskSteps,
     Numbers,
-    Variant,
+    Specialization,
     lane_numbers,
 )
 from normkit._cuda.kernels.formulas import (
@@ -48,10 +48,9 @@ from normkit._cuda.language import (
     load,
     prefetch,
     present,
+    read_shared,
     reciprocal,
     rsqrt,
-    share,
-    shared,
     stack,
     store,
     thread,
@@ -60,6 +59,7 @@ from normkit._cuda.language import (
     unstack,
     warp_any,
     where,
+    write_shared,
 )
 
 _FALSE = constant(False, bool)
@@ -91,7 +91,7 @@ class Rounds(NamedTuple):
     field: int  # and all blocks'
 
 
-def _addressing(v: Variant) -> Any:
+def _addressing(v: Specialization) -> Any:
     across, per_chunk = "across" in v.options, "per_chunk" in v.options
     chunks, mask_lanes, masked = v.chunk_numbers(), lane_numbers(v.mask_lanes), v.mask_lanes > 0
     lanes = 1 if across else v.lanes
@@ -136,13 +136,13 @@ def _addressing(v: Variant) -> Any:
     return positions, locate, channels, unmasked
 
 
-def lanes_of(v: Variant) -> tuple[int, int]:
+def lanes_of(v: Specialization) -> tuple[int, int]:
     """The lanes of a statistic and of a weight."""
     across = "across" in v.options
     return v.lanes if across else 1, 1 if across or "per_chunk" in v.options else v.lanes
 
 
-def rows_forward(v: Variant) -> Any:
+def rows_forward(v: Specialization) -> Any:
     positions, locate, channels, unmasked = _addressing(v)
     together, weight_lanes = lanes_of(v)
     masked, add, lanes = v.mask_lanes > 0, v.add, lane_numbers(v.lanes)
@@ -226,7 +226,7 @@ def rows_forward(v: Variant) -> Any:
     return kernel
 
 
-def rows_backward(v: Variant) -> Any:
+def rows_backward(v: Specialization) -> Any:
     """With the option "ahead", the next row waits in registers. Without, it waits in L2."""
     positions, locate, channels, unmasked = _addressing(v)
     together, weight_lanes = lanes_of(v)
@@ -261,7 +261,7 @@ def rows_backward(v: Variant) -> Any:
 
     @device
     def with_earlier(rounds: Rounds, sums: Tile) -> Tile:
-        return sums + shared(rounds.totals, thread(), True, sums)
+        return sums + read_shared(rounds.totals, thread(), True, sums)
 
     @cuda.jit
     def kernel(io: Backward, rows: Rows, rounds: Rounds, numbers: Numbers) -> None:
@@ -274,7 +274,7 @@ def rows_backward(v: Variant) -> Any:
 
         # dbias over dweight, times `kept`. Each chain of terms ends up in shared memory.
         sums, kept = no_sums, one
-        share(rounds.totals, thread(), True, sums)
+        write_shared(rounds.totals, thread(), True, sums)
         if ahead:
             coming = request(io, rows, row, position)
         step = 0
@@ -296,7 +296,7 @@ def rows_backward(v: Variant) -> Any:
                 h, dy = where(valid, h, 0), where(valid, dy, 0)
             mass = fold_sum(abs(dy), zero)
             if any_of((mass > numbers.steep) & (kept == 1)):
-                share(rounds.totals, thread(), True, with_earlier(rounds, sums) * SHRINK)
+                write_shared(rounds.totals, thread(), True, with_earlier(rounds, sums) * SHRINK)
                 sums, kept = no_sums, one * SHRINK
             terms = dy * kept
             sums = sums + stack(fold_sum(terms, per_weight), fold_sum(terms * h, per_weight))
@@ -323,7 +323,7 @@ def rows_backward(v: Variant) -> Any:
 
             row, step = row + stride, step + 1
             if step & (CHAIN - 1) == 0:
-                share(rounds.totals, thread(), True, with_earlier(rounds, sums))
+                write_shared(rounds.totals, thread(), True, with_earlier(rounds, sums))
                 sums = no_sums
 
         peak = team_max(rounds.everyone, where(kept == 1, one, numbers.largest))

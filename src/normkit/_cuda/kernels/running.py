@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from numba import cuda
 
 from normkit._calls import running
-from normkit._cuda.kernels.arguments import Running, Variant
+from normkit._cuda.kernels.arguments import Running, Specialization
 from normkit._cuda.kernels.formulas import DOUBLE
 from normkit._cuda.kernels.teams import Teams, team_max
 from normkit._cuda.language import advance, device, load, present, store, thread, where
@@ -24,7 +24,7 @@ class Update(NamedTuple):
     largest: float  # of the statistics' dtype
 
 
-def running_statistics(v: Variant) -> Any:
+def running_statistics(v: Specialization) -> Any:
     @cuda.jit
     def kernel(io: Running, teams: Teams, update: Update) -> None:
         channels, origin = update.channels, thread() * 0

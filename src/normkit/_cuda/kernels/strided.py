@@ -17,7 +17,7 @@ from normkit._cuda.kernels.arguments import (
     Forward,
     MaskSteps,
     Numbers,
-    Variant,
+    Specialization,
     lane_numbers,
 )
 from normkit._cuda.kernels.formulas import (
@@ -91,7 +91,7 @@ class Place(NamedTuple):
     leads: Tile
 
 
-def _addressing(v: Variant) -> Any:
+def _addressing(v: Specialization) -> Any:
     runs, masked = "runs" in v.options, v.mask_lanes > 0
     along, abreast = (v.lanes, 1) if runs else (1, v.lanes)
     chunks, tile_chunks = v.chunk_numbers(), v.chunks
@@ -146,7 +146,7 @@ def _addressing(v: Variant) -> Any:
     return locate, visit, along, abreast
 
 
-def strided_moments(v: Variant) -> Any:
+def strided_moments(v: Specialization) -> Any:
     """Partial count, pivot, sums of d = x * scale - pivot and of its square, and peak."""
     locate, visit, along, abreast = _addressing(v)
     masked, add, lanes = v.mask_lanes > 0, v.add, lane_numbers(v.lanes)
@@ -204,7 +204,7 @@ def strided_moments(v: Variant) -> Any:
     return kernel
 
 
-def strided_apply(v: Variant) -> Any:
+def strided_apply(v: Specialization) -> Any:
     locate, visit, along, _ = _addressing(v)
     masked, add, moving = v.mask_lanes > 0, v.add, "moving_weight" in v.options
     zero, zeros = v.full(0), v.full(0, v.lanes)
@@ -235,7 +235,7 @@ def strided_apply(v: Variant) -> Any:
     return kernel
 
 
-def strided_backward(v: Variant) -> Any:
+def strided_backward(v: Specialization) -> Any:
     """With "sums", partial sums of dy and of dy * h, and the peak of dy. With "dx", that.
 
     A moving weight multiplies dy in the sums.

@@ -12,11 +12,11 @@ from normkit._cuda.language import (
     device,
     high_product,
     maximum,
-    share,
-    shared,
+    read_shared,
     thread,
     warp_max,
     warp_sum,
+    write_shared,
 )
 
 WARP = 32
@@ -85,13 +85,13 @@ def _over_team(combine: Callable[..., Tile], over_warp: Callable[..., Tile]) -> 
         if teams.warps > 1:
             lane = thread() & (WARP - 1)
             barrier()  # the last reduction may still be reading
-            share(0, (thread() >> 5) * teams.spacing + lane, lane < teams.spacing, tile)
+            write_shared(0, (thread() >> 5) * teams.spacing + lane, lane < teams.spacing, tile)
             barrier()
             slots = teams.warps * teams.spacing
-            tile = shared(0, lane, lane < slots, tile)
+            tile = read_shared(0, lane, lane < slots, tile)
             first = WARP
             while first < slots:
-                tile = combine(tile, shared(0, lane + first, lane + first < slots, tile))
+                tile = combine(tile, read_shared(0, lane + first, lane + first < slots, tile))
                 first = advance(first, WARP)
             tile = over_warp(tile, teams.mates)
         return tile

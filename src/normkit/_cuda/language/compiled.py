@@ -19,10 +19,10 @@ from normkit._cuda.language.memory import (
     load,
     prefetch,
     present,
-    share,
-    shared,
+    read_shared,
     store,
     unpack,
+    write_shared,
 )
 from normkit._cuda.language.tiles import (
     BOOL,
@@ -31,9 +31,9 @@ from normkit._cuda.language.tiles import (
     I32,
     I64,
     Constant,
+    Emitted,
     Emitter,
     TileType,
-    Value,
     common_shape,
     common_type,
     indices,
@@ -57,10 +57,9 @@ __all__ = [
     "maximum",
     "prefetch",
     "present",
+    "read_shared",
     "reciprocal",
     "rsqrt",
-    "share",
-    "shared",
     "stack",
     "store",
     "thread",
@@ -71,6 +70,7 @@ __all__ = [
     "warp_max",
     "warp_sum",
     "where",
+    "write_shared",
 ]
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -85,44 +85,44 @@ def constant(values: ArrayLike, dtype: DTypeLike) -> Any:
 
 
 @primitive
-def cast(e: Emitter, tile: Value, like: Value) -> Value:
+def cast(e: Emitter, tile: Emitted, like: Emitted) -> Emitted:
     kind = TileType(like.type.dtype, tile.type.shape)
-    return Value(kind, e.spread(tile, kind))
+    return Emitted(kind, e.spread(tile, kind))
 
 
 @primitive
-def where(e: Emitter, condition: Value, a: Value, b: Value) -> Value:
+def where(e: Emitter, condition: Emitted, a: Emitted, b: Emitted) -> Emitted:
     kind = TileType(common_type(a, b).dtype, common_shape(condition, a, b))
     chosen = e.spread(condition, TileType(BOOL, kind.shape))
-    return Value(kind, e.select(chosen, e.spread(a, kind), e.spread(b, kind)))
+    return Emitted(kind, e.select(chosen, e.spread(a, kind), e.spread(b, kind)))
 
 
-def _refined(e: Emitter, instruction: str, tile: Value, power: int) -> Value:
+def _refined(e: Emitter, instruction: str, tile: Emitted, power: int) -> Emitted:
     """x ** (-1 / power). Exact float64 forms are calls, which spill a whole tile's registers."""
     x = tile.llvm
     guess = e.each(instruction, x)
     if tile.type.dtype == FLOAT64:
-        one, part = (e.spread(Value(types.float64, F64(n)), tile.type) for n in (1, 1 / power))
+        one, part = (e.spread(Emitted(types.float64, F64(n)), tile.type) for n in (1, 1 / power))
         for _ in range(2):  # Newton's steps, from 20 bits
             product = e.fmul(e.fmul(x, guess), guess) if power == 2 else e.fmul(x, guess)
             guess = e.fadd(guess, e.fmul(e.fmul(guess, part), e.fsub(one, product)))
-    return Value(tile.type, guess)
+    return Emitted(tile.type, guess)
 
 
 @primitive
-def reciprocal(e: Emitter, tile: Value) -> Value:
+def reciprocal(e: Emitter, tile: Emitted) -> Emitted:
     return _refined(e, "rcp.approx.ftz", tile, 1)
 
 
 @primitive
-def rsqrt(e: Emitter, tile: Value) -> Value:
+def rsqrt(e: Emitter, tile: Emitted) -> Emitted:
     return _refined(e, "rsqrt.approx.ftz", tile, 2)
 
 
 @primitive
-def advance(e: Emitter, counter: Value, by: Value) -> Value:
+def advance(e: Emitter, counter: Emitted, by: Emitted) -> Emitted:
     text = r".pragma \22nounroll\22; add.s64 $0, $1, $2;"  # LLVM's escape for a quote
-    return Value(types.int64, e.ptx(text, I64, counter.llvm, by.llvm))
+    return Emitted(types.int64, e.ptx(text, I64, counter.llvm, by.llvm))
 
 
 def _max(e: Emitter, a: Any, b: Any) -> Any:
@@ -130,13 +130,13 @@ def _max(e: Emitter, a: Any, b: Any) -> Any:
 
 
 @primitive
-def maximum(e: Emitter, a: Value, b: Value) -> Value:
+def maximum(e: Emitter, a: Emitted, b: Emitted) -> Emitted:
     kind = common_type(a, b)
-    return Value(kind, _max(e, e.spread(a, kind), e.spread(b, kind)))
+    return Emitted(kind, _max(e, e.spread(a, kind), e.spread(b, kind)))
 
 
 @primitive
-def unit_scale(e: Emitter, tile: Value) -> Value:
+def unit_scale(e: Emitter, tile: Emitted) -> Emitted:
     limits = np.finfo(tile.type.dtype)
     word, step = ir.IntType(limits.bits), 1 << limits.nmant
     ones = ((1 << limits.nexp) - 1) * step
@@ -151,7 +151,7 @@ def unit_scale(e: Emitter, tile: Value) -> Value:
 
 
 @primitive
-def high_product(e: Emitter, tile: Value, factor: Value, shift: Value) -> Value:
+def high_product(e: Emitter, tile: Emitted, factor: Emitted, shift: Emitted) -> Emitted:
     def product(value: Any) -> Any:
         doubled = e.shl(e.zext(value, I64), I64(1))
         high = e.ptx("mul.hi.u64 $0, $1, $2;", I64, doubled, factor.llvm)
@@ -161,18 +161,18 @@ def high_product(e: Emitter, tile: Value, factor: Value, shift: Value) -> Value:
 
 
 @primitive
-def stack(e: Emitter, upper: Value, lower: Value) -> Value:
+def stack(e: Emitter, upper: Emitted, lower: Emitted) -> Emitted:
     chunks, lanes = upper.type.shape
     kind = TileType(upper.type.dtype, (chunks + lower.type.shape[0], lanes))
-    return Value(kind, e.vector(e.elements(upper.llvm) + e.elements(lower.llvm)))
+    return Emitted(kind, e.vector(e.elements(upper.llvm) + e.elements(lower.llvm)))
 
 
 @primitive
-def unstack(e: Emitter, tile: Value) -> Value:
+def unstack(e: Emitter, tile: Emitted) -> Emitted:
     halves = np.split(indices(tile.type), [tile.type.shape[0] // 2])
     kind = types.Tuple([TileType(tile.type.dtype, half.shape) for half in halves])
     pack = cgutils.pack_array if isinstance(kind, types.UniTuple) else cgutils.pack_struct
-    return Value(kind, pack(e, [e.pick(tile.llvm, half) for half in halves]))
+    return Emitted(kind, pack(e, [e.pick(tile.llvm, half) for half in halves]))
 
 
 def _pairwise(combine: Callable[[Any, Any], Any], terms: list[Any]) -> Any:
@@ -181,7 +181,7 @@ def _pairwise(combine: Callable[[Any, Any], Any], terms: list[Any]) -> Any:
     return terms[0]
 
 
-def _fold(e: Emitter, combine: Callable[[Any, Any], Any], tile: Value, like: Value) -> Value:
+def _fold(e: Emitter, combine: Callable[[Any, Any], Any], tile: Emitted, like: Emitted) -> Emitted:
     kind, vector = tile.type, tile.llvm
     for axis in (0, 1):
         if like.type.shape[axis] == 1 < kind.shape[axis]:
@@ -193,16 +193,16 @@ def _fold(e: Emitter, combine: Callable[[Any, Any], Any], tile: Value, like: Val
                 ]
             vector = _pairwise(combine, terms)
             kind = TileType(kind.dtype, slices[0].shape)
-    return Value(kind, vector)
+    return Emitted(kind, vector)
 
 
 @primitive
-def fold_sum(e: Emitter, tile: Value, like: Value) -> Value:
+def fold_sum(e: Emitter, tile: Emitted, like: Emitted) -> Emitted:
     return _fold(e, e.fadd if tile.type.dtype.kind == "f" else e.add, tile, like)
 
 
 @primitive
-def fold_max(e: Emitter, tile: Value, like: Value) -> Value:
+def fold_max(e: Emitter, tile: Emitted, like: Emitted) -> Emitted:
     return _fold(e, functools.partial(_max, e), tile, like)
 
 
@@ -212,15 +212,15 @@ def _nvvm(e: Emitter, name: str, result: Any, *arguments: Any) -> Any:
 
 
 @primitive
-def thread(e: Emitter) -> Value:
+def thread(e: Emitter) -> Emitted:
     index = _nvvm(e, "read.ptx.sreg.tid.x", I32)
-    return Value(TileType(np.dtype(np.int32), (1, 1)), e.vector([index]))
+    return Emitted(TileType(np.dtype(np.int32), (1, 1)), e.vector([index]))
 
 
 @primitive
-def block(e: Emitter) -> Value:
+def block(e: Emitter) -> Emitted:
     index = e.zext(_nvvm(e, "read.ptx.sreg.ctaid.x", I32), I64)
-    return Value(TileType(np.dtype(np.int64), (1, 1)), e.vector([index]))
+    return Emitted(TileType(np.dtype(np.int64), (1, 1)), e.vector([index]))
 
 
 @primitive
@@ -229,15 +229,15 @@ def barrier(e: Emitter) -> None:
 
 
 @primitive
-def any_of(e: Emitter, tile: Value) -> Value:
-    return Value(types.boolean, _pairwise(e.or_, e.elements(tile.llvm)))
+def any_of(e: Emitter, tile: Emitted) -> Emitted:
+    return Emitted(types.boolean, _pairwise(e.or_, e.elements(tile.llvm)))
 
 
 @primitive
-def warp_any(e: Emitter, tile: Value) -> Value:
+def warp_any(e: Emitter, tile: Emitted) -> Emitted:
     kind = ir.LiteralStructType([I32, I1])
     votes = _nvvm(e, "vote.sync", kind, I32(-1), I32(1), any_of(e, tile).llvm)
-    return Value(types.boolean, e.extract_value(votes, 1))
+    return Emitted(types.boolean, e.extract_value(votes, 1))
 
 
 def _shuffle(e: Emitter, offset: int, value: Any) -> Any:
@@ -252,7 +252,7 @@ def _shuffle(e: Emitter, offset: int, value: Any) -> Any:
     return e.bitcast(e.vector([word(half) for half in halves]), value.type)
 
 
-def _butterfly(e: Emitter, instruction: str, tile: Value, lanes: Value) -> Value:
+def _butterfly(e: Emitter, instruction: str, tile: Emitted, lanes: Emitted) -> Emitted:
     bits = e.trunc(lanes.llvm, I32)
     for offset in (16, 8, 4, 2, 1):
         before = e.block
@@ -262,16 +262,16 @@ def _butterfly(e: Emitter, instruction: str, tile: Value, lanes: Value) -> Value
         merged = e.phi(tile.type.llvm)
         merged.add_incoming(tile.llvm, before)
         merged.add_incoming(combined, inside)
-        tile = Value(tile.type, merged)
+        tile = Emitted(tile.type, merged)
     return tile
 
 
 @primitive
-def warp_sum(e: Emitter, tile: Value, lanes: Value) -> Value:
+def warp_sum(e: Emitter, tile: Emitted, lanes: Emitted) -> Emitted:
     # An add with a rounding mode is never fused with a product, so all threads get the same bits.
     return _butterfly(e, "add.rn", tile, lanes)
 
 
 @primitive
-def warp_max(e: Emitter, tile: Value, lanes: Value) -> Value:
+def warp_max(e: Emitter, tile: Emitted, lanes: Emitted) -> Emitted:
     return _butterfly(e, "max", tile, lanes)

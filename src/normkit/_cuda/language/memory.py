@@ -17,10 +17,10 @@ from normkit._cuda.language.tiles import (
     I16,
     I32,
     I64,
+    Emitted,
     Emitter,
     PackedType,
     TileType,
-    Value,
     common_shape,
     element_type,
     primitive,
@@ -72,7 +72,7 @@ def _decode(e: Emitter, word: Any, stored: np.dtype, dtype: np.dtype) -> list[An
     return [e.convert(single, FLOAT32, dtype) for single in singles]
 
 
-def _runs(e: Emitter, pointer: Value, at: Value, valid: Value) -> Iterator[tuple[Any, Any]]:
+def _runs(e: Emitter, pointer: Emitted, at: Emitted, valid: Emitted) -> Iterator[tuple[Any, Any]]:
     """The address and predicate of each run of elements."""
     shape = common_shape(at, valid)
     offsets = e.elements(e.spread(at, TileType(np.dtype(np.int64), shape)))
@@ -99,12 +99,12 @@ def _predicated(operand: int, instruction: str) -> str:
 
 
 @primitive
-def present(e: Emitter, pointer: Value) -> Value:
-    return Value(types.boolean, e.icmp_unsigned("!=", pointer.llvm, I64(0)))
+def present(e: Emitter, pointer: Emitted) -> Emitted:
+    return Emitted(types.boolean, e.icmp_unsigned("!=", pointer.llvm, I64(0)))
 
 
 @primitive
-def fetch(e: Emitter, pointer: Value, at: Value, valid: Value, fill: Value) -> Value:
+def fetch(e: Emitter, pointer: Emitted, at: Emitted, valid: Emitted, fill: Emitted) -> Emitted:
     stored, dtype = pointer.type.dtype, fill.type.dtype
     run = fill.type.shape[1] if at.type.shape[1] == 1 else 1
     fills = _encode(e, e.elements(fill.llvm)[:run], dtype, stored)
@@ -120,31 +120,31 @@ def fetch(e: Emitter, pointer: Value, at: Value, valid: Value, fill: Value) -> V
             words += e.ptx(text, kinds, predicate, address, initial=defaults, volatile=True)
     chunks, runs = common_shape(at, valid)
     vector = e.vector(words)
-    return Value(PackedType(stored, TileType(dtype, (chunks, runs * run)), vector.type), vector)
+    return Emitted(PackedType(stored, TileType(dtype, (chunks, runs * run)), vector.type), vector)
 
 
 @primitive
-def prefetch(e: Emitter, pointer: Value, at: Value, valid: Value) -> None:
+def prefetch(e: Emitter, pointer: Emitted, at: Emitted, valid: Emitted) -> None:
     for address, predicate in _runs(e, pointer, at, valid):
         e.ptx(_predicated(0, "prefetch.global.L2 [$1]"), [], predicate, address, volatile=True)
 
 
 @primitive
-def unpack(e: Emitter, packed: Value) -> Value:
+def unpack(e: Emitter, packed: Emitted) -> Emitted:
     stored, kind = packed.type.stored, packed.type.tile
     words = e.elements(packed.llvm)
-    return Value(
+    return Emitted(
         kind, e.vector([x for word in words for x in _decode(e, word, stored, kind.dtype)])
     )
 
 
 @primitive
-def load(e: Emitter, pointer: Value, at: Value, valid: Value, fill: Value) -> Value:
+def load(e: Emitter, pointer: Emitted, at: Emitted, valid: Emitted, fill: Emitted) -> Emitted:
     return unpack(e, fetch(e, pointer, at, valid, fill))
 
 
 @primitive
-def store(e: Emitter, pointer: Value, at: Value, valid: Value, tile: Value) -> None:
+def store(e: Emitter, pointer: Emitted, at: Emitted, valid: Emitted, tile: Emitted) -> None:
     stored, values = pointer.type.dtype, e.elements(tile.llvm)
     run = tile.type.shape[1] // at.type.shape[1]
     for index, (address, predicate) in enumerate(_runs(e, pointer, at, valid)):
@@ -155,17 +155,17 @@ def store(e: Emitter, pointer: Value, at: Value, valid: Value, tile: Value) -> N
 
 
 @primitive
-def as_stored(e: Emitter, pointer: Value, tile: Value) -> Value:
+def as_stored(e: Emitter, pointer: Emitted, tile: Emitted) -> Emitted:
     stored, dtype, values = pointer.type.dtype, tile.type.dtype, e.elements(tile.llvm)
     run = tile.type.shape[1]
     runs = [values[first : first + run] for first in range(0, len(values), run)]
     words = [word for each in runs for word in _encode(e, each, dtype, stored)]
-    return Value(
+    return Emitted(
         tile.type, e.vector([x for word in words for x in _decode(e, word, stored, dtype)])
     )
 
 
-def _slot(e: Emitter, offset: Value, slot: Value, kind: TileType) -> list[Any]:
+def _slot(e: Emitter, offset: Emitted, slot: Emitted, kind: TileType) -> list[Any]:
     """Pointers to a slot's elements. An odd length spreads neighbours over all the banks."""
     memory = e.module.globals.get("shared_memory")
     if memory is None:
@@ -178,12 +178,12 @@ def _slot(e: Emitter, offset: Value, slot: Value, kind: TileType) -> list[Any]:
     return [e.gep(start, [I32(i)]) for i in range(kind.llvm.count)]
 
 
-def _scalar(e: Emitter, valid: Value) -> Any:
+def _scalar(e: Emitter, valid: Emitted) -> Any:
     return e.elements(e.spread(valid, TileType(BOOL, (1, 1))))[0]
 
 
 @primitive
-def share(e: Emitter, offset: Value, slot: Value, valid: Value, tile: Value) -> None:
+def write_shared(e: Emitter, offset: Emitted, slot: Emitted, valid: Emitted, tile: Emitted) -> None:
     with e.if_then(_scalar(e, valid)):
         places = _slot(e, offset, slot, tile.type)
         for element, place in zip(e.elements(tile.llvm), places, strict=True):
@@ -191,7 +191,9 @@ def share(e: Emitter, offset: Value, slot: Value, valid: Value, tile: Value) -> 
 
 
 @primitive
-def shared(e: Emitter, offset: Value, slot: Value, valid: Value, like: Value) -> Value:
+def read_shared(
+    e: Emitter, offset: Emitted, slot: Emitted, valid: Emitted, like: Emitted
+) -> Emitted:
     before = e.block
     with e.if_then(_scalar(e, valid)):
         found = e.vector([e.load(place) for place in _slot(e, offset, slot, like.type)])
@@ -199,4 +201,4 @@ def shared(e: Emitter, offset: Value, slot: Value, valid: Value, like: Value) ->
     tile = e.phi(like.type.llvm)
     tile.add_incoming(like.type.llvm(None), before)
     tile.add_incoming(found, inside)
-    return Value(like.type, tile)
+    return Emitted(like.type, tile)

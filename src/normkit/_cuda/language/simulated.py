@@ -167,13 +167,13 @@ def _of_block(name: Any, new: Any) -> Any:
     return vars(_self()._manager).setdefault(name, new)
 
 
-def share(offset: int, slot: Any, valid: Any, tile: Any) -> None:
+def write_shared(offset: int, slot: Any, valid: Any, tile: Any) -> None:
     """Write a tile to shared memory. Slots of `tile.size | 1` elements begin at a byte offset."""
     if np.all(valid):
         _of_block("shared", {})[offset, slot.item()] = tile
 
 
-def shared(offset: int, slot: Any, valid: Any, like: Any) -> Any:
+def read_shared(offset: int, slot: Any, valid: Any, like: Any) -> Any:
     """Read such a slot; 0 if not valid."""
     return _of_block("shared", {})[offset, slot.item()] if np.all(valid) else np.zeros_like(like)
 

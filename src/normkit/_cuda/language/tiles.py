@@ -70,11 +70,11 @@ def _type_constant(constant: Constant, context: Any) -> TileType:
 
 
 @lower_constant(TileType)
-def _lower_constant(context: Any, builder: Any, kind: TileType, constant: Constant) -> ir.Value:
+def _lower_constant(context: Any, builder: Any, kind: TileType, constant: Constant) -> ir.Emitted:
     return kind.llvm([kind.llvm.element(value) for value in constant.values.ravel().tolist()])
 
 
-class Value(NamedTuple):
+class Emitted(NamedTuple):
     type: Any
     llvm: Any
 
@@ -148,7 +148,7 @@ class Emitter(ir.IRBuilder):
             value, kind
         )
 
-    def spread(self, value: Value, kind: TileType) -> Any:
+    def spread(self, value: Emitted, kind: TileType) -> Any:
         """A scalar or tile as a vector of this type."""
         if not isinstance(value.type, TileType):
             scalar = self.convert(value.llvm, np.dtype(str(value.type)), kind.dtype)
@@ -158,33 +158,33 @@ class Emitter(ir.IRBuilder):
             return vector
         return self.pick(vector, np.broadcast_to(indices(value.type), kind.shape))
 
-    def map(self, function: Callable[..., Any], tile: Value) -> Value:
-        return Value(tile.type, self.vector([function(x) for x in self.elements(tile.llvm)]))
+    def map(self, function: Callable[..., Any], tile: Emitted) -> Emitted:
+        return Emitted(tile.type, self.vector([function(x) for x in self.elements(tile.llvm)]))
 
 
 def indices(kind: TileType) -> np.ndarray:
     return np.arange(kind.llvm.count).reshape(kind.shape)
 
 
-def common_shape(*values: Value) -> Any:
+def common_shape(*values: Emitted) -> Any:
     return np.broadcast_shapes(*(v.type.shape for v in values if isinstance(v.type, TileType)))
 
 
-def common_type(*values: Value) -> TileType:
+def common_type(*values: Emitted) -> TileType:
     dtypes = {value.type.dtype for value in values if isinstance(value.type, TileType)}
     if len(dtypes) > 1 and any(dtype.kind != "i" for dtype in dtypes):
         raise TypeError(f"tiles of {dtypes} meet without a cast")
     return TileType(np.result_type(*dtypes), common_shape(*values))
 
 
-def _register(key: Any, emit: Callable[..., Value | None], *patterns: tuple[Any, ...]) -> None:
+def _register(key: Any, emit: Callable[..., Emitted | None], *patterns: tuple[Any, ...]) -> None:
     """Type a call by emitting it once into a scratch function, so that one definition serves."""
 
     @functools.cache
     def result_type(arguments: tuple[Any, ...]) -> Any:
         kinds = [cuda_target.target_context.get_value_type(kind) for kind in arguments]
         scratch = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), kinds), "scratch")
-        result = emit(Emitter(scratch.append_basic_block()), *map(Value, arguments, scratch.args))
+        result = emit(Emitter(scratch.append_basic_block()), *map(Emitted, arguments, scratch.args))
         return types.none if result is None else result.type
 
     class Template(AbstractTemplate):
@@ -199,7 +199,7 @@ def _register(key: Any, emit: Callable[..., Value | None], *patterns: tuple[Any,
 
     def lower(context: Any, builder: Any, call: Any, arguments: Any) -> Any:
         emitter = Emitter(builder.block)
-        result = emit(emitter, *map(Value, call.args, arguments))
+        result = emit(emitter, *map(Emitted, call.args, arguments))
         builder.position_at_end(emitter.block)
         return context.get_dummy_value() if result is None else result.llvm
 
@@ -207,30 +207,32 @@ def _register(key: Any, emit: Callable[..., Value | None], *patterns: tuple[Any,
         lower_builtin(key, *pattern)(lower)
 
 
-def primitive(emit: Callable[..., Value | None]) -> Any:
+def primitive(emit: Callable[..., Emitted | None]) -> Any:
     _register(emit, emit)
     return emit
 
 
-def _arithmetic(floating: str, integer: str, e: Emitter, a: Value, b: Value) -> Value:
+def _arithmetic(floating: str, integer: str, e: Emitter, a: Emitted, b: Emitted) -> Emitted:
     if isinstance(a.type, PointerType):
         offset = e.elements(e.spread(b, TileType(np.dtype(np.int64), (1, 1))))[0]
-        return Value(a.type, e.add(a.llvm, e.mul(offset, I64(a.type.dtype.itemsize))))
+        return Emitted(a.type, e.add(a.llvm, e.mul(offset, I64(a.type.dtype.itemsize))))
     kind = common_type(a, b)
     instruction = getattr(e, floating if kind.dtype.kind == "f" else integer)
-    return Value(kind, instruction(e.spread(a, kind), e.spread(b, kind)))
+    return Emitted(kind, instruction(e.spread(a, kind), e.spread(b, kind)))
 
 
-def _comparison(symbol: str, e: Emitter, a: Value, b: Value) -> Value:
+def _comparison(symbol: str, e: Emitter, a: Emitted, b: Emitted) -> Emitted:
     kind = common_type(a, b)
     compare = e.icmp_signed if kind.dtype.kind == "i" else e.icmp_unsigned
     if kind.dtype.kind == "f":
         compare = e.fcmp_unordered if symbol == "!=" else e.fcmp_ordered
-    return Value(TileType(BOOL, kind.shape), compare(symbol, e.spread(a, kind), e.spread(b, kind)))
+    return Emitted(
+        TileType(BOOL, kind.shape), compare(symbol, e.spread(a, kind), e.spread(b, kind))
+    )
 
 
-def _invert(e: Emitter, tile: Value) -> Value:
-    return Value(tile.type, e.xor(tile.llvm, e.spread(Value(types.boolean, I1(1)), tile.type)))
+def _invert(e: Emitter, tile: Emitted) -> Emitted:
+    return Emitted(tile.type, e.xor(tile.llvm, e.spread(Emitted(types.boolean, I1(1)), tile.type)))
 
 
 def _register_operators() -> None:
@@ -251,7 +253,7 @@ def _register_operators() -> None:
     for name, symbol in dict(lt="<", le="<=", gt=">", ge=">=", eq="==", ne="!=").items():
         _register(getattr(operator, name), functools.partial(_comparison, symbol), *pairs)
     _register(operator.invert, _invert, (TileType,))
-    _register(abs, lambda e, tile: Value(tile.type, e.each("abs", tile.llvm)), (TileType,))
+    _register(abs, lambda e, tile: Emitted(tile.type, e.each("abs", tile.llvm)), (TileType,))
 
 
 _register_operators()

@@ -19,18 +19,18 @@ from numba import cuda
 from numba.cuda import types
 from numba.misc.appdirs import user_cache_dir
 
-from normkit._cuda.kernels.arguments import STREAMED, Variant
+from normkit._cuda.kernels.arguments import STREAMED, Specialization
 from normkit._cuda.language.tiles import PointerType
 
 Capability = tuple[int, int]
 
 
-def entry_name(variant: Variant) -> str:
+def entry_name(variant: Specialization) -> str:
     """As a profiler shows it."""
     return "_".join(["normkit", variant.build.__name__, *sorted(variant.options)])
 
 
-def to_ptx(variant: Variant, arguments: tuple[Any, ...], capability: Capability) -> str:
+def to_ptx(variant: Specialization, arguments: tuple[Any, ...], capability: Capability) -> str:
     """Only the types of `arguments` matter."""
     names = variant.buffers._fields[:-1]
     pointers = [PointerType(variant.pointer_dtype(name), name in STREAMED) for name in names]
@@ -67,7 +67,9 @@ def _environment() -> bytes:
     return repr(tools).encode() + b"".join(source.read_bytes() for source in sorted(sources))
 
 
-def machine_code(variant: Variant, arguments: tuple[Any, ...], capability: Capability) -> bytes:
+def machine_code(
+    variant: Specialization, arguments: tuple[Any, ...], capability: Capability
+) -> bytes:
     """A cache file is named after all that its code depends on, and begins with its checksum."""
     constants = replace(variant, build=entry_name(variant), options=frozenset())  # type: ignore[arg-type]
     key = _environment() + repr((constants, capability)).encode()

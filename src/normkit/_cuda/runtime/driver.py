@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver
 
-from normkit._cuda.kernels.arguments import Variant
+from normkit._cuda.kernels.arguments import Specialization
 from normkit._cuda.runtime import compile
 from normkit._cuda.schedule import Chip, Launch
 
@@ -103,7 +103,7 @@ class Gpu:
         self.chip = Chip(attribute("MULTIPROCESSOR_COUNT"))
         self._most_shared = attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         self._context = _checked(driver.cuDevicePrimaryCtxRetain(device))
-        self._functions: dict[Variant, Any] = {}
+        self._functions: dict[Specialization, Any] = {}
         self._loading = threading.Lock()
 
     @contextmanager

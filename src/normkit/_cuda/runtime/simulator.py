@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from normkit._cuda.kernels.arguments import Variant
+from normkit._cuda.kernels.arguments import Specialization
 from normkit._cuda.language.simulated import Pointer
 from normkit._cuda.schedule import SMALL_CHIP, Launch
 
@@ -18,7 +18,7 @@ _ONE_AT_A_TIME = threading.Lock()
 
 
 @cache
-def _kernel(variant: Variant) -> Any:
+def _kernel(variant: Specialization) -> Any:
     return variant.build(variant)
 
 

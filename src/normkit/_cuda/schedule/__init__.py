@@ -5,7 +5,14 @@ from __future__ import annotations
 from normkit._core.backend import Problem
 from normkit._cuda.kernels.arguments import Backward, Forward
 from normkit._cuda.schedule import rows, strided
-from normkit._cuda.schedule.common import SMALL_CHIP, WIDEST_ACCESS, Chip, Job, Launch, Schedule
+from normkit._cuda.schedule.common import (
+    SMALL_CHIP,
+    WIDEST_ACCESS,
+    Chip,
+    Direction,
+    Launch,
+    Schedule,
+)
 from normkit._cuda.schedule.small import copy, running
 
 __all__ = [
@@ -22,10 +29,10 @@ __all__ = [
 
 def forward(problem: Problem, chip: Chip, aligned: bool) -> Schedule:
     """`aligned` says that every buffer may be accessed 16 bytes at a time."""
-    job = Job(problem, chip, aligned, Forward)
-    return rows.forward(job) or strided.forward(job)
+    direction = Direction(problem, chip, aligned, Forward)
+    return rows.forward(direction) or strided.forward(direction)
 
 
 def backward(problem: Problem, chip: Chip, aligned: bool) -> Schedule:
-    job = Job(problem, chip, aligned, Backward)
-    return rows.backward(job) or strided.backward(job)
+    direction = Direction(problem, chip, aligned, Backward)
+    return rows.backward(direction) or strided.backward(direction)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from normkit._core.backend import Problem
-from normkit._cuda.kernels.arguments import CHAIN, MaskSteps, Numbers, Variant
+from normkit._cuda.kernels.arguments import CHAIN, MaskSteps, Numbers, Specialization
 from normkit._cuda.kernels.teams import WARP, Teams
 
 WIDEST_ACCESS = 16  # bytes
@@ -33,7 +33,7 @@ SMALL_CHIP = Chip(2, small_block=64, walk_block=64, big_block=64, chain=2)
 
 
 class Launch(NamedTuple):
-    variant: Variant
+    variant: Specialization
     blocks: int
     threads: int
     shared: int  # bytes
@@ -50,7 +50,7 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def power_of_two(least: int) -> int:
+def round_up_to_power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
 
 
@@ -66,15 +66,15 @@ def threads_of(teams: Teams) -> int:
     return teams.per_block * teams.size
 
 
-class Job:
+class Direction:
     """One direction of a problem on a chip."""
 
     def __init__(self, problem: Problem, chip: Chip, aligned: bool, buffers: Any) -> None:
         self.problem, self.layout, self.chip, self.buffers = problem, problem.layout, chip, buffers
         self.numbers = Numbers.of(problem)
         self.itemsize = problem.compute.itemsize
-        widest = self.itemsize if self.itemsize == 8 else problem.dtype.itemsize
-        self.most_lanes = WIDEST_ACCESS // widest if aligned else 1
+        element = self.itemsize if self.itemsize == 8 else problem.dtype.itemsize
+        self.most_lanes = WIDEST_ACCESS // element if aligned else 1
         batch, outer, group, depth, inner = problem.mask or (0,) * 5
         self.mask = MaskSteps(batch, outer, depth if self.layout.depth > 1 else group, inner)
         # These keep more in registers than the tile itself.
@@ -90,12 +90,12 @@ class Job:
 
     def variant(
         self, build: Callable[..., Any], options: Any, arrays: Any, **constants: Any
-    ) -> Variant:
+    ) -> Specialization:
         """`arrays` names the dtypes that matter. An absent array takes x's, to share a variant."""
         problem = self.problem
         for name in arrays:
             dtype = getattr(problem, name)
             constants[name] = problem.dtype if dtype is None else dtype
-        return Variant(
+        return Specialization(
             build, self.buffers, problem.compute, options=frozenset(options), **constants
         )

@@ -7,15 +7,15 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from normkit._cuda.kernels import rows
-from normkit._cuda.kernels.arguments import CHAIN, Variant
+from normkit._cuda.kernels.arguments import CHAIN, Specialization
 from normkit._cuda.kernels.teams import WARP, Divisor, Teams, shared_bytes
 from normkit._cuda.schedule import small
 from normkit._cuda.schedule.common import (
-    Job,
+    Direction,
     Launch,
     Schedule,
     ceil_div,
-    power_of_two,
+    round_up_to_power_of_two,
     steps_each,
     threads_of,
 )
@@ -29,97 +29,102 @@ class Tiling(NamedTuple):
     threads: int  # on a multiprocessor: 1024 leave each 64 registers, 768 leave 80, and 512 128
 
 
-def _forward_tilings(job: Job, lanes: int, options: list[str]) -> list[Tiling]:
+def _forward_tilings(direction: Direction, lanes: int, options: list[str]) -> list[Tiling]:
     """The first that fits is taken. Later ones spill a little, which still beats a second read."""
     if lanes == 1:
         return [Tiling((8,), 768), Tiling((16,), 1024)]
-    roomy = 512 if job.crowded or "across" in options else 768
-    if lanes * job.itemsize > 16:
+    roomy = 512 if direction.crowded or "across" in options else 768
+    if lanes * direction.itemsize > 16:
         return [Tiling((4, 3, 2), roomy), Tiling((4,), 1024)]
-    plain = not job.crowded and job.itemsize == 4 and "across" not in options
+    plain = not direction.crowded and direction.itemsize == 4 and "across" not in options
     return [Tiling((4, 3, 2), 1024 if plain else 768), Tiling((8,), 512), Tiling((8,), 1024)]
 
 
-def _backward_tilings(job: Job, lanes: int, options: list[str]) -> list[Tiling]:
+def _backward_tilings(direction: Direction, lanes: int, options: list[str]) -> list[Tiling]:
     if lanes == 1:
         return [Tiling((8,), 512)]
-    if lanes * job.itemsize > 16:
+    if lanes * direction.itemsize > 16:
         return [Tiling((2,), 512), *[Tiling((4,), 512)] * ("per_chunk" in options)]
     return [Tiling((4, 3), 512), *[Tiling((8,), 512)] * ("per_chunk" in options)]
 
 
-def _looks_ahead(job: Job, variant: Variant) -> bool:
+def _looks_ahead(direction: Direction, variant: Specialization) -> bool:
     """Whether the next row fits in registers too. If not, it is only brought into L2."""
-    return not job.crowded and variant.chunks * variant.lanes * job.problem.dtype.itemsize <= 32
+    return (
+        not direction.crowded
+        and variant.chunks * variant.lanes * direction.problem.dtype.itemsize <= 32
+    )
 
 
 def _fit(
-    job: Job, build: Any, tilings: Callable[..., list[Tiling]], *arrays: str
-) -> tuple[Variant, rows.Rows] | None:
-    layout = job.layout
-    if job.problem.given is not None or (layout.outer > 1 and not layout.weight_on_outer):
+    direction: Direction, build: Any, tilings: Callable[..., list[Tiling]], *arrays: str
+) -> tuple[Specialization, rows.Rows] | None:
+    layout = direction.layout
+    if direction.problem.given is not None or (layout.outer > 1 and not layout.weight_on_outer):
         return None
     if layout.weight_on_outer:
-        lanes = min(job.lanes(layout.groups), _ACROSS_LANES)
-        spacing = min(power_of_two(layout.statistics // lanes), _ACROSS_SPACING)
-        count, options, mask_varies = layout.outer, ["across"], job.mask.channel
+        lanes = min(direction.lanes(layout.groups), _ACROSS_LANES)
+        spacing = min(round_up_to_power_of_two(layout.statistics // lanes), _ACROSS_SPACING)
+        count, options, mask_varies = layout.outer, ["across"], direction.mask.channel
     elif layout.inner > 1:
-        lanes, spacing, options = job.lanes(layout.inner), 1, ["per_chunk"]
-        count, mask_varies = layout.statistic_size // lanes, job.mask.inner
+        lanes, spacing, options = direction.lanes(layout.inner), 1, ["per_chunk"]
+        count, mask_varies = layout.statistic_size // lanes, direction.mask.inner
     else:
-        lanes, spacing, options = job.lanes(layout.depth), 1, []
-        count, mask_varies = layout.depth // lanes, job.mask.channel
+        lanes, spacing, options = direction.lanes(layout.depth), 1, []
+        count, mask_varies = layout.depth // lanes, direction.mask.channel
 
     def span(chunks: int) -> int:
         threads = spacing * ceil_div(count, chunks)
-        return power_of_two(threads) if threads <= WARP else ceil_div(threads, WARP) * WARP
+        return (
+            round_up_to_power_of_two(threads) if threads <= WARP else ceil_div(threads, WARP) * WARP
+        )
 
-    for choices, threads in tilings(job, lanes, options):
-        most = threads * job.chip.big_block // _FULL_SIZE
+    for choices, threads in tilings(direction, lanes, options):
+        most = threads * direction.chip.big_block // _FULL_SIZE
         if fitting := [chunks for chunks in choices if span(chunks) <= most]:
             break
     else:
         return None
     chunks = min(fitting, key=lambda chunks: chunks * span(chunks))
-    variant = job.variant(
+    variant = direction.variant(
         build,
         options,
         ("dtype", *arrays),
         chunks=chunks,
         lanes=lanes,
-        mask_lanes=job.mask_lanes(lanes, mask_varies),
-        add=job.problem.add,
+        mask_lanes=direction.mask_lanes(lanes, mask_varies),
+        add=direction.problem.add,
         bounds=(threads, 1),
     )
     return variant, rows.Rows(
-        teams=job.chip.teams(spacing, span(chunks) // spacing),
+        teams=direction.chip.teams(spacing, span(chunks) // spacing),
         statistics=layout.statistics,
         width=layout.statistic_size,
         groups=Divisor.of(layout.groups),
         depth=layout.depth,
         inner=Divisor.of(layout.inner),
-        mask=job.mask,
-        per_element=job.problem.compute.type(1 / layout.statistic_size),
+        mask=direction.mask,
+        per_element=direction.problem.compute.type(1 / layout.statistic_size),
     )
 
 
-def forward(job: Job) -> Schedule | None:
-    if not (found := _fit(job, rows.rows_forward, _forward_tilings, "weight", "bias")):
+def forward(direction: Direction) -> Schedule | None:
+    if not (found := _fit(direction, rows.rows_forward, _forward_tilings, "weight", "bias")):
         return None
     variant, geometry = found
     teams, (together, _) = geometry.teams, rows.lanes_of(variant)
-    grid = ceil_div(job.layout.statistics // together, teams.per_block), threads_of(teams)
-    shared = shared_bytes(teams, 2 * together, job.itemsize)
-    return Schedule([Launch(variant, *grid, shared, (geometry, job.numbers))], 0)
+    grid = ceil_div(direction.layout.statistics // together, teams.per_block), threads_of(teams)
+    shared = shared_bytes(teams, 2 * together, direction.itemsize)
+    return Schedule([Launch(variant, *grid, shared, (geometry, direction.numbers))], 0)
 
 
-def backward(job: Job) -> Schedule | None:
-    if not (found := _fit(job, rows.rows_backward, _backward_tilings, "weight")):
+def backward(direction: Direction) -> Schedule | None:
+    if not (found := _fit(direction, rows.rows_backward, _backward_tilings, "weight")):
         return None
     variant, geometry = found
-    if _looks_ahead(job, variant):
+    if _looks_ahead(direction, variant):
         variant = replace(variant, options=variant.options | {"ahead"})
-    layout, chip, teams = job.layout, job.chip, geometry.teams
+    layout, chip, teams = direction.layout, direction.chip, geometry.teams
     threads, span, (together, weight_lanes) = (
         threads_of(teams),
         teams.span.value,
@@ -145,14 +150,14 @@ def backward(job: Job) -> Schedule | None:
         steps=steps,
         mates=mates,
         everyone=everyone,
-        totals=max(shared_bytes(*each, job.itemsize) for each in reduced),
+        totals=max(shared_bytes(*each, direction.itemsize) for each in reduced),
         cells=layout.channels * cells // sets,
         field=splits * layout.channels * cells,
     )
-    shared = rounds.totals + threads * (sums | 1) * job.itemsize
-    main = Launch(variant, splits * sets, threads, shared, (geometry, rounds, job.numbers))
+    shared = rounds.totals + threads * (sums | 1) * direction.itemsize
+    main = Launch(variant, splits * sets, threads, shared, (geometry, rounds, direction.numbers))
     sizes = small.merge_sizes(chip, 1, splits, layout.channels, 1, cells, 0)
     last = small.merge_gradients(
-        job, sizes._replace(sharing=Divisor.of(rounds.cells)), "parameters"
+        direction, sizes._replace(sharing=Divisor.of(rounds.cells)), "parameters"
     )
     return Schedule([main, last], 2 * rounds.field + main.blocks)

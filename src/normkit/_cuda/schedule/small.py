@@ -12,11 +12,18 @@ import numpy as np
 from normkit._core.arrays import Form
 from normkit._core.backend import FLOAT64
 from normkit._cuda.kernels import merge
-from normkit._cuda.kernels.arguments import Copy, Running, Variant
+from normkit._cuda.kernels.arguments import Copy, Running, Specialization
 from normkit._cuda.kernels.copy import Axis, copy_elements
 from normkit._cuda.kernels.running import Update, running_statistics
 from normkit._cuda.kernels.teams import Divisor, Teams, shared_bytes
-from normkit._cuda.schedule.common import Chip, Job, Launch, ceil_div, power_of_two, threads_of
+from normkit._cuda.schedule.common import (
+    Chip,
+    Direction,
+    Launch,
+    ceil_div,
+    round_up_to_power_of_two,
+    threads_of,
+)
 
 _CHUNKS = 4
 _SECTOR = 8  # float32s in the smallest read from L2
@@ -29,9 +36,11 @@ def merge_sizes(
     items, run = batch * groups, depth * cells
     tiles = ceil_div(splits * run, _CHUNKS)
     # Neighbours share sectors when runs are short, but few items should still spread out.
-    spacing = power_of_two(min(ceil_div(_SECTOR, run), ceil_div(2 * items, chip.multiprocessors)))
-    share = max(ceil_div(2 * chip.multiprocessors * chip.big_block, items), 4)
-    size = min(power_of_two(min(tiles, share)), chip.big_block // spacing)
+    spacing = round_up_to_power_of_two(
+        min(ceil_div(_SECTOR, run), ceil_div(2 * items, chip.multiprocessors))
+    )
+    fair = max(ceil_div(2 * chip.multiprocessors * chip.big_block, items), 4)
+    size = min(round_up_to_power_of_two(min(tiles, fair)), chip.big_block // spacing)
     return merge.Merge(
         teams=chip.teams(spacing, size),
         items=items,
@@ -47,28 +56,30 @@ def merge_sizes(
     )
 
 
-def _launch(job: Job, variant: Variant, sizes: merge.Merge, *needs: str) -> Launch:
+def _launch(
+    direction: Direction, variant: Specialization, sizes: merge.Merge, *needs: str
+) -> Launch:
     teams = sizes.teams
     grid = ceil_div(sizes.items, teams.per_block), threads_of(teams)
-    return Launch(variant, *grid, shared_bytes(teams, 2, 8), (sizes, job.numbers), needs)
+    return Launch(variant, *grid, shared_bytes(teams, 2, 8), (sizes, direction.numbers), needs)
 
 
-def merge_moments(job: Job, sizes: merge.Merge) -> Launch:
-    return _launch(job, job.variant(merge.merge_moments, (), (), chunks=_CHUNKS), sizes)
+def merge_moments(direction: Direction, sizes: merge.Merge) -> Launch:
+    return _launch(direction, direction.variant(merge.merge_moments, (), (), chunks=_CHUNKS), sizes)
 
 
-def merge_gradients(job: Job, sizes: merge.Merge, *options: str) -> Launch:
+def merge_gradients(direction: Direction, sizes: merge.Merge, *options: str) -> Launch:
     arrays = (
         ("weight", "bias") if "parameters" in options else ("weight",) * ("weighted" in options)
     )
-    variant = job.variant(merge.merge_gradients, options, arrays, chunks=_CHUNKS)
-    return _launch(job, variant, sizes, *(() if "means" in options else ("dweight", "dbias")))
+    variant = direction.variant(merge.merge_gradients, options, arrays, chunks=_CHUNKS)
+    return _launch(direction, variant, sizes, *(() if "means" in options else ("dweight", "dbias")))
 
 
-def table(job: Job, build: Callable[..., Any], array: str, *needs: str) -> Launch:
+def table(direction: Direction, build: Callable[..., Any], array: str, *needs: str) -> Launch:
     """A thread for each statistic."""
-    sizes = merge_sizes(job.chip, 1, 1, job.layout.statistics, 1, 1, 0)
-    return _launch(job, job.variant(build, (), [array]), sizes, *needs)
+    sizes = merge_sizes(direction.chip, 1, 1, direction.layout.statistics, 1, 1, 0)
+    return _launch(direction, direction.variant(build, (), [array]), sizes, *needs)
 
 
 def copy(target: Form, source: Form, validates: bool, chip: Chip) -> Launch:
@@ -84,7 +95,7 @@ def copy(target: Form, source: Form, validates: bool, chip: Chip) -> Launch:
     axes += [Axis(Divisor.of(1), 0, 0)] * (-len(axes) % 4 if axes else 4)  # for fewer variants
     options = frozenset([f"{len(axes)}d", *["valid"] * validates])
     dtypes: dict[str, Any] = {"dtype": source.dtype, "result": target.dtype}
-    variant = Variant(copy_elements, Copy, FLOAT64, options=options, **dtypes)
+    variant = Specialization(copy_elements, Copy, FLOAT64, options=options, **dtypes)
     threads = chip.walk_block
     blocks = ceil_div(math.prod(target.shape), threads)
     return Launch(variant, blocks, threads, 0, (Teams.of(1, 1, threads), tuple(axes)))
@@ -96,5 +107,5 @@ def running(
     largest = float(ml_dtypes.finfo(dtype).max)
     update = Update(channels, int(momentum is None), float(momentum or 0), int(unbiased), largest)
     teams = chip.teams(1, chip.big_block)
-    variant = Variant(running_statistics, Running, FLOAT64, given=dtype)
+    variant = Specialization(running_statistics, Running, FLOAT64, given=dtype)
     return Launch(variant, 1, teams.size, shared_bytes(teams, 1, 8), (teams, update))

@@ -11,11 +11,11 @@ from normkit._cuda.kernels.teams import Divisor, shared_bytes
 from normkit._cuda.schedule import small
 from normkit._cuda.schedule.common import (
     LINE,
-    Job,
+    Direction,
     Launch,
     Schedule,
     ceil_div,
-    power_of_two,
+    round_up_to_power_of_two,
     steps_each,
     threads_of,
 )
@@ -37,70 +37,79 @@ class _View(NamedTuple):
     foldable: bool = False
 
 
-def _views(job: Job) -> tuple[_View, _View | None]:
+def _views(direction: Direction) -> tuple[_View, _View | None]:
     """x by statistic, and again by weight if the weight changes along the walk."""
-    batch, outer, groups, depth, inner, weight_on_outer = job.layout
-    mask = job.mask
+    batch, outer, groups, depth, inner, weight_on_outer = direction.layout
+    mask = direction.mask
     if weight_on_outer:
         return (
             _View(batch, outer, groups, 1, 1, mask, runs=False),
             _View(1, batch, outer, groups, 1, MaskSteps(0, *mask[:3]), runs=True),
         )
-    if outer == groups == inner == 1 and job.problem.given is None:
+    if outer == groups == inner == 1 and direction.problem.given is None:
         return (
             _View(batch, 1, 1, depth, 1, MaskSteps(mask.batch, 0, 0, mask.channel), runs=True),
             _View(1, batch, depth, 1, 1, MaskSteps(0, mask.batch, mask.channel, 0), runs=False),
         )
     # Short or ragged runs are better read as columns, if there are rows enough to walk down.
-    short = inner * job.problem.dtype.itemsize < LINE
-    ragged = job.lanes(inner) < job.lanes(groups * depth * inner)
+    short = inner * direction.problem.dtype.itemsize < LINE
+    ragged = direction.lanes(inner) < direction.lanes(groups * depth * inner)
     runs = inner > 1 and not ((short and outer >= 8) or (ragged and outer >= 64))
     return _View(batch, outer, groups * depth, inner, depth, mask, runs, foldable=True), None
 
 
-def _folds(job: Job, view: _View) -> int:
+def _folds(direction: Direction, view: _View) -> int:
     """How many narrow rows to lay side by side, so that they make whole lines."""
-    folds, line = 1, _SPACINGS[-1] * job.most_lanes
+    folds, line = 1, _SPACINGS[-1] * direction.most_lanes
     while view.foldable and view.outer % (2 * folds) == 0:
         width = folds * view.channels * view.inner
-        if width % line == 0 or (width >= 8 * line and width % job.most_lanes == 0):
+        if width % line == 0 or (width >= 8 * line and width % direction.most_lanes == 0):
             break
         folds *= 2
     return folds
 
 
-def _tiling(job: Job, build: Any, options: list[str], lanes: int) -> tuple[int, int]:
+def _tiling(direction: Direction, build: Any, options: list[str], lanes: int) -> tuple[int, int]:
     """The chunks in a tile, and the blocks on a multiprocessor that their registers allow."""
-    wide = lanes * job.itemsize > 16
+    wide = lanes * direction.itemsize > 16
     if build is strided.strided_backward:
         both = "sums" in options and "dx" in options
-        return 8 if lanes == 1 and not both else 2 if wide and (both or job.crowded) else 4, 2
-    roomy = job.crowded or job.itemsize == 8 or lanes == 1 or (wide and "runs" not in options)
+        return 8 if lanes == 1 and not both else 2 if wide and (both or direction.crowded) else 4, 2
+    roomy = (
+        direction.crowded
+        or direction.itemsize == 8
+        or lanes == 1
+        or (wide and "runs" not in options)
+    )
     return 8 if lanes == 1 else 4, 2 if roomy else 4
 
 
-def _pass(job: Job, build: Any, view: _View, options: list[str], *arrays: str) -> Launch:
-    chip, row = job.chip, view.channels * view.inner
+def _pass(
+    direction: Direction, build: Any, view: _View, options: list[str], *arrays: str
+) -> Launch:
+    chip, row = direction.chip, view.channels * view.inner
     if view.runs:
-        options, folds, lanes, spacing = [*options, "runs"], 1, job.lanes(view.inner), 1
+        options, folds, lanes, spacing = [*options, "runs"], 1, direction.lanes(view.inner), 1
         width = slots = view.channels
         length, mask_varies = view.outer * view.inner, view.mask.inner
         count = length // lanes
     else:
-        folds = _folds(job, view)
+        folds = _folds(direction, view)
         width = folds * row
-        lanes = job.lanes(width)
+        lanes = direction.lanes(width)
         spacing = min(_SPACINGS, key=lambda n: ceil_div(width // lanes, n) * n)
-        spacing = min(spacing, power_of_two(width // lanes))
+        spacing = min(spacing, round_up_to_power_of_two(width // lanes))
         slots = ceil_div(width // lanes, spacing) * spacing
         length = count = view.outer // folds
         mask_varies = view.mask.channel or view.mask.inner or (folds > 1 and view.mask.outer)
-    chunks, resident = _tiling(job, build, options, lanes)
+    chunks, resident = _tiling(direction, build, options, lanes)
 
     # A team grows to fill the chip and to keep chains short, but no further than it has tiles.
     walks, capacity = view.batch * slots, chip.multiprocessors * resident * chip.walk_block
     wanted = max(ceil_div(capacity, walks), ceil_div(count, chunks * chip.chain))
-    size = min(power_of_two(min(wanted, ceil_div(count, chunks))), chip.walk_block // spacing)
+    size = min(
+        round_up_to_power_of_two(min(wanted, ceil_div(count, chunks))), chip.walk_block // spacing
+    )
     teams, tiles = chip.teams(spacing, size), ceil_div(count, chunks * size)
     steps = steps_each(walks * size, tiles, chip.chain, capacity)
     splits = ceil_div(tiles, steps)
@@ -122,25 +131,25 @@ def _pass(job: Job, build: Any, view: _View, options: list[str], *arrays: str) -
         groups=view.channels // view.depth,
         folds=folds,
         mask=view.mask,
-        statistics=job.layout.statistics,
-        partials=ceil_div(STATS_FIELDS * job.layout.statistics, 8) * 8,
+        statistics=direction.layout.statistics,
+        partials=ceil_div(STATS_FIELDS * direction.layout.statistics, 8) * 8,
         field=view.batch * splits * width,
     )
-    variant = job.variant(
+    variant = direction.variant(
         build,
         options,
         ("dtype", *arrays),
         chunks=chunks,
         lanes=lanes,
-        mask_lanes=job.mask_lanes(lanes, mask_varies),
-        add=job.problem.add and (build is not strided.strided_backward or "dx" in options),
+        mask_lanes=direction.mask_lanes(lanes, mask_varies),
+        add=direction.problem.add and (build is not strided.strided_backward or "dx" in options),
         bounds=(_WALK_BLOCK, resident),
     )
-    shared = shared_bytes(teams, 2 if view.runs else 2 * lanes, job.itemsize)
-    return Launch(variant, walk.blocks, threads_of(teams), shared, (walk, job.numbers))
+    shared = shared_bytes(teams, 2 if view.runs else 2 * lanes, direction.itemsize)
+    return Launch(variant, walk.blocks, threads_of(teams), shared, (walk, direction.numbers))
 
 
-def _partials(job: Job, launch: Launch, by_weight: bool = False) -> merge.Merge:
+def _partials(direction: Direction, launch: Launch, by_weight: bool = False) -> merge.Merge:
     """A pass's partial sums, to be merged for each statistic or each weight."""
     walk = launch.arguments[0]
     splits, channels = walk.splits.value * walk.folds, walk.channels.value
@@ -148,48 +157,59 @@ def _partials(job: Job, launch: Launch, by_weight: bool = False) -> merge.Merge:
     shape = walk.batch, splits, walk.groups, walk.depth.value
     if by_weight:
         shape = 1, walk.batch * splits, channels, 1
-    return small.merge_sizes(job.chip, *shape, cells, walk.partials)
+    return small.merge_sizes(direction.chip, *shape, cells, walk.partials)
 
 
-def forward(job: Job) -> Schedule:
-    view, by_weight = _views(job)
+def forward(direction: Direction) -> Schedule:
+    view, by_weight = _views(direction)
     moving = ["moving_weight"] * (by_weight is not None)
-    last = _pass(job, strided.strided_apply, view, moving, "weight", "bias")._replace(needs=("y",))
-    if job.problem.given is not None:
-        table = small.table(job, merge.given_statistics, "given")
+    last = _pass(direction, strided.strided_apply, view, moving, "weight", "bias")._replace(
+        needs=("y",)
+    )
+    if direction.problem.given is not None:
+        table = small.table(direction, merge.given_statistics, "given")
         return Schedule([table, last], last.arguments[0].partials)
-    first = _pass(job, strided.strided_moments, view, [])
-    sizes = _partials(job, first)
+    first = _pass(direction, strided.strided_moments, view, [])
+    sizes = _partials(direction, first)
     return Schedule(
-        [first, small.merge_moments(job, sizes), last], sizes.partials + 5 * sizes.field
+        [first, small.merge_moments(direction, sizes), last], sizes.partials + 5 * sizes.field
     )
 
 
-def backward(job: Job) -> Schedule:
-    view, by_weight = _views(job)
+def backward(direction: Direction) -> Schedule:
+    view, by_weight = _views(direction)
 
     def walk(view: _View, *options: str) -> Launch:
         arrays = () if options == ("sums",) else ("weight",)
-        return _pass(job, strided.strided_backward, view, [*options], *arrays)
+        return _pass(direction, strided.strided_backward, view, [*options], *arrays)
 
     def parameters(launch: Launch) -> Launch:
-        return small.merge_gradients(job, _partials(job, launch, by_weight=True), "parameters")
+        return small.merge_gradients(
+            direction, _partials(direction, launch, by_weight=True), "parameters"
+        )
 
-    if job.problem.given is not None:
+    if direction.problem.given is not None:
         both = walk(view, "sums", "dx")
-        launches = [small.table(job, merge.given_means, "weight", "means"), both, parameters(both)]
+        launches = [
+            small.table(direction, merge.given_means, "weight", "means"),
+            both,
+            parameters(both),
+        ]
     elif by_weight is not None:
         sums = walk(view, "sums", "moving_weight")
         both = walk(by_weight, "sums", "dx", "moving_statistic")
-        means = small.merge_gradients(job, _partials(job, sums), "means")
+        means = small.merge_gradients(direction, _partials(direction, sums), "means")
         launches = [sums, means, both, parameters(both)]
     else:
         sums = walk(view, "sums")
-        sizes = _partials(job, sums)
-        if sizes == _partials(job, sums, by_weight=True):
-            merges = [small.merge_gradients(job, sizes, "weighted", "means", "parameters")]
+        sizes = _partials(direction, sums)
+        if sizes == _partials(direction, sums, by_weight=True):
+            merges = [small.merge_gradients(direction, sizes, "weighted", "means", "parameters")]
         else:
-            merges = [small.merge_gradients(job, sizes, "weighted", "means"), parameters(sums)]
+            merges = [
+                small.merge_gradients(direction, sizes, "weighted", "means"),
+                parameters(sums),
+            ]
         launches = [sums, *merges, walk(view, "dx")]
     walks = [launch.arguments[0] for launch in launches if "sums" in launch.variant.options]
     return Schedule(launches, max(each.partials + 3 * each.field for each in walks))
