@@ -12,7 +12,6 @@ from numpy.typing import DTypeLike
 
 from normkit import _dispatch
 from normkit._arrays.host import HOST
-from normkit._calls import running
 from normkit._calls import state as _state
 from normkit._calls.operation import Saved
 from normkit._calls.running import advanced_in_place
@@ -20,6 +19,7 @@ from normkit._core import checks
 from normkit._core.backend import FLOAT32, FLOAT_NAMES, Array, float_dtype
 from normkit._core.plan import widest
 from normkit._dispatch import route
+from normkit._math import running
 from normkit._math.namespace import NAMESPACES
 from normkit.functional import Axis, Backend
 

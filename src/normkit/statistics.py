@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from normkit._calls.running import advance
 from normkit._core import checks
 from normkit._core.backend import Array
 from normkit._dispatch import ROUTES, route
 from normkit._math.moments import Moments
 from normkit._math.namespace import NAMESPACES, NUMPY
+from normkit._math.running import advance
 from normkit.functional import Axis, Backend
 
 

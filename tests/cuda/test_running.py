@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from normkit import _cuda
-from normkit._calls.running import advance
 from normkit._math.moments import Moments
+from normkit._math.running import advance
 from tests.contract.cases import DTYPES
 
 

@@ -16,6 +16,7 @@ from normkit._core import checks
 from normkit._core.arrays import Arrays, Form
 from normkit._core.backend import Array, Kernels, Problem
 from normkit._core.layout import dense, fits, memory_order
+from normkit._core.operands import BackwardBuffers, ForwardBuffers
 from normkit._core.plan import INPUTS, MASK, Norm, Plan, make_plan, plain
 from normkit._math.moments import Moments
 from normkit._native.memo import MOST_CACHED, Memo, key_function, remember
@@ -141,7 +142,7 @@ class Operation:
         total = p.call(stage.new) if plan.problem.add else None
         stats = self._new(p, plan.stats) if keep else None
         fields = self._new(p, plan.moments) if keep else None
-        buffers = (*self._staged(p, inputs), y, total, stats, fields)
+        buffers = ForwardBuffers(*self._staged(p, inputs), y, total, stats, fields)
         p.call(stage.kernels.forward, self.arrays, buffers, seed)
 
         if usable is False:
@@ -162,7 +163,7 @@ class Operation:
     def moments_program(self) -> Compiled:
         p, kernels = Program(len(INPUTS)), self._stages[self.plan.work.dtype].kernels
         fields = self._new(p, self.plan.moments)
-        buffers = (*self._staged(p, p.arrays), None, None, None, fields)
+        buffers = ForwardBuffers(*self._staged(p, p.arrays), moments=fields)
         p.call(kernels.forward, self.arrays, buffers, 0)
         return p.returning(p.call(self.unpack_moments, fields))
 
@@ -229,7 +230,9 @@ class Operation:
         dx = p.call(stage.new) if want_x else None
         dresidual = p.call(stage.new) if plan.problem.add and want_residual else None
         dweight, dbias = (self._new(p, f) if want_parameters else None for f in plan.forms[1:3])
-        buffers = dy, dtotal, means, x, weight, mask, stats, dx, dweight, dbias, dresidual
+        buffers = BackwardBuffers(
+            dy, dtotal, means, x, weight, mask, stats, dx, dweight, dbias, dresidual
+        )
         p.call(stage.kernels.backward, self.arrays, buffers, p.extra)
         dx = self._as(p, dx, stage.form, plan.y)
         dresidual = self._as(p, dresidual, stage.form, plan.residual_gradient)

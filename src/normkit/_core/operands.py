@@ -74,8 +74,11 @@ UPSTREAM = (
     Operand("means", Role.STATISTIC, FLOAT64, fields=2),
 )
 SAVED = tuple(each for each in INPUTS + RESULTS if each.saved)
+DIFFERENTIABLE = tuple(each for each in INPUTS if each.differentiable)
+# The inputs whose values the gradients depend on. Kernels find given statistics in `stats`.
+TAPED = tuple(each for each in INPUTS if each.saved or each.role is Role.STATISTIC)
 # Each is None when not wanted; dx only with given statistics.
-GRADIENTS = tuple(each.gradient for each in INPUTS if each.differentiable)
+GRADIENTS = tuple(each.gradient for each in DIFFERENTIABLE)
 
 FORWARD = INPUTS + RESULTS
 BACKWARD = UPSTREAM + SAVED + GRADIENTS
@@ -91,6 +94,12 @@ def named_tuple(name: str, operands: Iterable[Operand], *more: str) -> Any:
     return namedtuple(name, fields, defaults=[None] * len(fields), module=__name__)
 
 
+# A named tuple takes a tenth of a tiny call's time to build. So a call starts out as a bare tuple
+# in this order, without its last absent inputs, and gets names wherever it is not a repeat.
 Inputs = named_tuple("Inputs", INPUTS)
+PLACES = Inputs(*range(len(INPUTS)))  # of each input in such a tuple
+Results = named_tuple("Results", RESULTS)
+SavedArrays = named_tuple("SavedArrays", SAVED)
+BackwardInputs = named_tuple("BackwardInputs", UPSTREAM + SAVED)
 ForwardBuffers = named_tuple("ForwardBuffers", FORWARD)
 BackwardBuffers = named_tuple("BackwardBuffers", BACKWARD)

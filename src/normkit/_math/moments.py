@@ -39,15 +39,15 @@ class Moments:
             raise TypeError(
                 f"other holds {their_space.name} arrays: expected {space.name} arrays, as self does"
             )
-        if ours[1].shape != theirs[1].shape:
-            shape, expected = tuple(theirs[1].shape), tuple(ours[1].shape)
+        if ours.mean.shape != theirs.mean.shape:
+            shape, expected = tuple(theirs.mean.shape), tuple(ours.mean.shape)
             raise ValueError(f"other has shape {shape}: expected {expected}, the shape of self")
         with np.errstate(all="ignore"):
             return _merged(space, ours, theirs)
 
 
-def unpack(name: str, moments: Moments) -> tuple[Namespace, list[Array]]:
-    """The library of some moments, and their five fields with the mean and variance widened."""
+def unpack(name: str, moments: Moments) -> tuple[Namespace, Moments]:
+    """The library of some moments, and these as its arrays, with the mean and variance widened."""
     if not isinstance(moments, Moments):
         raise TypeError(
             f"{name} is a {type(moments).__name__}: expected Moments, from moments() or "
@@ -57,19 +57,21 @@ def unpack(name: str, moments: Moments) -> tuple[Namespace, list[Array]]:
     if var.shape != mean.shape or count.shape not in ((), mean.shape):
         shapes = ", ".join(str(tuple(array.shape)) for array in (count, mean, var))
         raise ValueError(f"{name} has count, mean and var of shapes {shapes}: expected one shape")
-    return space, [count, space.wide(mean), space.wide(var), moments.mean_rest, moments.var_rest]
+    rests = moments.mean_rest, moments.var_rest
+    return space, Moments(count, space.wide(mean), space.wide(var), *rests)
 
 
-def _merged(space: Namespace, first: list[Array], second: list[Array]) -> Moments:
+def _merged(space: Namespace, first: Moments, second: Moments) -> Moments:
     """Chan's update. It starts from the side with more data, so that no term cancels."""
-    count, swap = first[0] + second[0], first[0] < second[0]
+    count, swap = first.count + second.count, first.count < second.count
     mean, var, mean_rest, var_rest = (
-        space.xp.where(swap, b, a) for a, b in zip(first[1:], second[1:], strict=True)
+        space.xp.where(swap, getattr(second, name), getattr(first, name))
+        for name in ("mean", "var", "mean_rest", "var_rest")
     )
     toward = 1 - 2 * space.wide(swap)
-    mean_gap = toward * ((second[1] - first[1]) + (second[3] - first[3]))
-    var_gap = toward * ((second[2] - first[2]) + (second[4] - first[4]))
-    share = space.wide(space.xp.minimum(first[0], second[0])) / (count + (count == 0))
+    mean_gap = toward * ((second.mean - first.mean) + (second.mean_rest - first.mean_rest))
+    var_gap = toward * ((second.var - first.var) + (second.var_rest - first.var_rest))
+    share = space.wide(space.xp.minimum(first.count, second.count)) / (count + (count == 0))
 
     shift = share * mean_gap
     mean, mean_rest = _two_sum(mean, mean_rest + shift)

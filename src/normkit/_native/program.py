@@ -9,7 +9,17 @@ from typing import Any, TypeAlias
 
 from normkit._cpu.simd.vector import Cell, constant, either, loop, repeat, where
 from normkit._native.library import builtin
-from normkit._native.objects import HEADER, OBJECT, Objects, PythonObject, api, read, stack, write
+from normkit._native.objects import (
+    HEADER,
+    OBJECT,
+    Objects,
+    PythonObject,
+    api,
+    known,
+    read,
+    stack,
+    write,
+)
 
 # It takes a tuple of arrays, and one more value, such as a seed.
 Compiled: TypeAlias = Callable[[tuple[Any, ...], Any], Any]
@@ -24,7 +34,8 @@ class Program:
     """Code that uses this runs once, so its `if`s choose the calls and cost nothing later.
 
     `arrays` and `extra` stand for the arguments, and what `call` returns for its result. They can
-    be passed to later calls, also inside plain tuples. Any other argument is a constant.
+    be passed to later calls, also inside plain or named tuples. Any other argument is a constant.
+    A caller may leave out the last arrays, which then count as None.
     """
 
     def __init__(self, arrays: int) -> None:
@@ -47,25 +58,28 @@ class Program:
     def returning(self, result: Any) -> Compiled:
         operand = self._operand(result)
         assert self._values <= _MOST_VALUES
-        return _execute(steps=self._steps.tobytes(), result=operand, constants=self._constants)
+        steps, arrays = self._steps.tobytes(), len(self.arrays)
+        return _execute(steps=steps, arrays=arrays, result=operand, constants=self._constants)
 
     def _operand(self, value: Any) -> int:
         """A value's number, or a constant's address."""
-        if type(value) is tuple:
-            return self.call(_maker(tuple), *value)
+        if type(value) is tuple or (isinstance(value, tuple) and hasattr(value, "_fields")):
+            return self.call(_maker(type(value)), *value)
         if type(value) is _Value:
             return value
         self._constants.append(value)
         return id(value)
 
 
-@builtin(steps=object, result=int, constants=object)
+@builtin(steps=object, arrays=int, result=int, constants=object)
 def _execute(self: Any, arguments: Objects) -> PythonObject:
     arrays, values = arguments[0].items, Objects(stack(_MOST_VALUES), constant(_MOST_VALUES))
     values[0] = arguments[1]
     for index in loop(0, arrays.length):
         values[1 + index] = arrays[index]
-    made = Cell(1 + arrays.length)
+    for index in loop(arrays.length, self.arrays):
+        values[1 + index] = known(None)
+    made = Cell(1 + self.arrays)
 
     def fetch(operand: Any) -> PythonObject:
         numbered = operand < _MOST_VALUES
@@ -82,7 +96,7 @@ def _execute(self: Any, arguments: Objects) -> PythonObject:
         step.value += (2 + given.length) * 8
 
     result = PythonObject(where(failed.value == 0, fetch(self.result).address, 0)).owned()
-    for index in loop(1 + arrays.length, made.value):
+    for index in loop(1 + self.arrays, made.value):
         values[index].release()
     return result
 

@@ -2,24 +2,18 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from normkit import _cuda
-from normkit._calls.running import advance, cpu_program, over_examples
+from normkit._calls.running import updater
 from normkit._math.moments import Moments
+from normkit._math.running import advance, over_examples
 from normkit._native.memo import Memo
-from normkit._native.program import Compiled
 from normkit.torch._context import direct, watched
-from normkit.torch._tensors import ARRAYS, NUMPY_DTYPES, check_memory, check_tensor
-
-_WIDE, _HALVES = (torch.float32, torch.float64), (torch.float16, torch.bfloat16)
-_NO_COUNTER = np.zeros((), np.int64)  # written to, and never read
+from normkit.torch._tensors import ARRAYS, NUMPY_DTYPES, check_tensor
 
 
 class Running(NamedTuple):
@@ -56,45 +50,22 @@ def track(running: Running, fields: Tensor) -> None:
 
 def _update_unwatched(buffers: tuple[Any, ...], momentum: Any) -> None:
     fields, mean, var, batches = buffers
-    if not direct(buffers) or not _kernel_takes(*buffers):
+    device, program = fields.device, None
+    if direct(buffers) and ARRAYS[device] is not None and all(_on(device, t) for t in buffers):
+        gpu = device.index if fields.is_cuda else None
+        program = updater(ARRAYS[device], gpu, buffers, True, momentum is None)
+    if program is None:
         update(fields, mean, var, batches, momentum)
-        return
-    arrays, dtype = ARRAYS[fields.device], NUMPY_DTYPES[mean.dtype]
-    for buffer in buffers:
-        if buffer is not None:
-            check_memory(buffer)
-    if fields.is_cuda:
-        kernel = _cuda.running_kernel(dtype, arrays.device.index)
-        kernel(arrays.addresses(buffers), mean.numel(), momentum, True, arrays.stream())
-        return
-    program = cpu_program(dtype, fields.shape, True, momentum is None)
-    if batches is None:
-        program = partial(_uncounted, program)
-    _UPDATES.teach(program, buffers, momentum)
-    program(buffers, momentum)
+    else:
+        _UPDATES.teach(program, buffers, momentum)
+        program(buffers, momentum)
 
 
 _UPDATES = Memo(_update_unwatched)
 
 
-def _uncounted(program: Compiled, buffers: tuple[Any, ...], momentum: Any) -> None:
-    program((*buffers[:3], _NO_COUNTER), momentum)
-
-
-def _kernel_takes(fields: Tensor, mean: Tensor, var: Tensor, batches: Tensor | None) -> bool:
-    device, dtype = fields.device, mean.dtype
-    return (
-        ARRAYS[device] is not None
-        and (dtype in _WIDE or (dtype in _HALVES and fields.is_cuda))
-        and var.dtype is dtype
-        and mean.device == var.device == device
-        and mean.stride() == var.stride() == (1,)
-        and fields.shape[-1] == mean.numel() == var.numel()
-        and (fields.ndim == 2 or fields.is_cpu)
-        and fields.numel() > 0
-        and fields.is_contiguous()
-        and (batches is None or (batches.device == device and batches.dtype is torch.int64))
-    )
+def _on(device: torch.device, buffer: Tensor | None) -> bool:
+    return buffer is None or (buffer.device == device and buffer.dtype in NUMPY_DTYPES)
 
 
 @torch.no_grad()

@@ -44,7 +44,13 @@ def _sources(folder: Path) -> bytes:
 # Read now, as an upgrade could replace the files under a running program.
 _PACKAGE = Path(__file__).parents[2]
 _FOLDERS = "_cpu/simd", "_cpu/kernels", "_cpu/runtime", "_native"
-_FILES = "_core/backend.py", "_core/operands.py", "_math/dropout.py", "_cpu/schedule/settings.py"
+_FILES = (
+    "_core/backend.py",
+    "_core/operands.py",
+    "_math/dropout.py",
+    "_math/running.py",
+    "_cpu/schedule/settings.py",
+)
 _SHARED = b"".join(_sources(_PACKAGE / name) for name in _FOLDERS)
 _SHARED += b"".join((_PACKAGE / name).read_bytes() for name in _FILES)
 _TARGET = numba.__version__, numba.config.CPU_NAME, sorted(machine.FEATURES)

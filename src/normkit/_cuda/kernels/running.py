@@ -6,14 +6,15 @@ from typing import Any, NamedTuple
 
 from numba import cuda
 
-from normkit._calls import running
 from normkit._cuda.kernels.arguments import Running, Specialization
 from normkit._cuda.kernels.formulas import DOUBLE
 from normkit._cuda.kernels.teams import Teams, team_max
 from normkit._cuda.language import advance, device, load, present, store, thread, where
+from normkit._math import running
 
 _blend = device(running.blend)
 _estimate = device(running.estimate)
+_is_counted = device(running.is_counted)
 
 
 class Update(NamedTuple):
@@ -37,19 +38,18 @@ def running_statistics(v: Specialization) -> Any:
             count = load(io.moments, at, exists, DOUBLE)
             mean = load(io.moments + channels, at, exists, DOUBLE)
             var = load(io.moments + 3 * channels, at, exists, DOUBLE)
-            var = _estimate(count, var, update.unbiased != 0)
+            var, enough = _estimate(count, var, update.unbiased != 0)
             mean, mean_fits = _blend(
                 load(io.mean, at, exists, DOUBLE), mean, momentum, update.largest
             )
             var, var_fits = _blend(load(io.var, at, exists, DOUBLE), var, momentum, update.largest)
-            enough = count > update.unbiased
             usable = enough & mean_fits & var_fits
             store(io.mean, at, usable, mean)
             store(io.var, at, usable, var)
             updated = where(usable, 1, updated)
             spoilt = where(enough & ~usable, 1, spoilt)
-        restarts = (team_max(teams, spoilt) > 0) & (batches == 1) & (update.cumulative != 0)
-        counts = (team_max(teams, updated) > 0) & ~restarts & (thread() == 0) & present(io.batches)
-        store(io.batches, origin, counts, batches)
+        starting = (batches == 1) & (update.cumulative != 0)
+        counted = _is_counted(team_max(teams, updated) > 0, team_max(teams, spoilt) > 0, starting)
+        store(io.batches, origin, counted & (thread() == 0) & present(io.batches), batches)
 
     return kernel

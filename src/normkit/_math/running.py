@@ -1,0 +1,88 @@
+"""The rule for running statistics.
+
+Its three steps use operators only, so both back ends compile them as they stand. `advance` takes
+them on any library's arrays.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from normkit._core.backend import Array
+from normkit._math.moments import Moments, unpack
+from normkit._math.namespace import common
+
+
+def estimate(count: Any, var: Any, unbiased: Any) -> tuple[Any, Any]:
+    """The variance to average, and whether there were enough values for it."""
+    return (var + var / (count - 1), count > 1) if unbiased else (var, count > 0)
+
+
+def blend(old: Any, new: Any, momentum: Any, largest: float) -> tuple[Any, Any]:
+    """A running statistic's next value, and whether that is finite in the statistic's dtype.
+
+    A channel is updated if it had enough values and both its mean and its variance fit. If it had
+    enough and is not updated, it is spoilt.
+    """
+    value = (1 - momentum) * old + momentum * new
+    return value, abs(value) <= largest
+
+
+def is_counted(any_updated: Any, any_spoilt: Any, starts_average: Any) -> Any:
+    """Whether the batch counter moves on.
+
+    A cumulative average does not start while a channel is spoilt, or that channel would average
+    its initial values in as a batch.
+    """
+    return any_updated & ~(any_spoilt & starts_average)
+
+
+def advance(
+    mean: Array, var: Array, batches: Array, moments: Moments, momentum: Any, unbiased: bool
+) -> tuple[Array, Array, Array]:
+    """The next running mean, variance and batch counter. The counter may be None.
+
+    `momentum=None` weights all batches equally. Nothing here waits for a device.
+    """
+    _, batch = unpack("m", moments)
+    space, (mean, var, batches, count, new_mean, new_var) = common(
+        mean=mean, var=var, batches=batches, m=batch.count, m_mean=batch.mean, m_var=batch.var
+    )
+    for name, array in (("mean", mean), ("var", var)):
+        if array.shape != new_mean.shape:
+            shape, expected = tuple(array.shape), tuple(new_mean.shape)
+            raise ValueError(f"{name} has shape {shape}: expected {expected}, that of the moments")
+    mean_dtype, var_dtype = space.result_dtype("mean", mean), space.result_dtype("var", var)
+    cumulative = momentum is None
+    if cumulative:
+        momentum = 1 / (space.wide(batches) + 1)
+
+    with np.errstate(all="ignore"):
+        mean, var = space.wide(mean), space.wide(var)
+        new_var, enough = estimate(count, new_var, unbiased)
+        new_mean, mean_fits = blend(mean, new_mean, momentum, space.largest(mean_dtype))
+        new_var, var_fits = blend(var, new_var, momentum, space.largest(var_dtype))
+    updated = enough & mean_fits & var_fits
+    counted = updated.any()
+    if cumulative:
+        counted = is_counted(counted, (enough & ~updated).any(), batches == 0)
+    return (
+        space.cast(space.xp.where(updated, new_mean, mean), mean_dtype),
+        space.cast(space.xp.where(updated, new_var, var), var_dtype),
+        None if batches is None else batches + counted,
+    )
+
+
+def over_examples(moments: Moments, unbiased: bool) -> Moments:
+    """Instance norm's (examples, channels) moments, averaged over the examples with enough data.
+
+    The variance is already the estimate, so `advance` takes the result with `unbiased=False`.
+    """
+    space, own = unpack("m", moments)
+    with np.errstate(all="ignore"):
+        var, enough = estimate(own.count, own.var, unbiased)
+        examples = enough.sum(0)
+        averages = (space.xp.where(enough, each, 0).sum(0) / examples for each in (own.mean, var))
+        return Moments(examples, *averages)
