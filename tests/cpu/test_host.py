@@ -80,7 +80,7 @@ def test_the_cache_holds_only_what_was_called_and_may_be_damaged(tmp_path):
 
 def test_a_processor_without_vector_extensions():
     """It lacks FMA and float16 conversions, and has narrower vectors."""
-    tests = "tests/host/test_halves.py", "tests/contract/test_smoke.py::test_each_family"
+    tests = "tests/cpu/test_halves.py", "tests/contract/test_smoke.py::test_each_family"
     arguments = "-q", "--backend=cpu", "-k", "half or layer-2x37", "-p", "no:cacheprovider"
     assert " passed" in python("-m", "pytest", *tests, *arguments, NUMBA_CPU_NAME="generic")
 
