@@ -19,8 +19,13 @@ def gain(dropout: float) -> float:
     return 1 / (1 - dropout) if dropout < 1 else 0.0
 
 
+def row_key(seed: Any, row: Any) -> Any:
+    """All three are uint64."""
+    return scramble(scramble(seed) + row)
+
+
 def scramble(key: Any) -> Any:
-    """SplitMix64's output function. A row's key is scramble(scramble(seed) + row), in uint64."""
+    """SplitMix64's output function."""
     key = key * uint64(0x9E3779B97F4A7C15) + uint64(0x9E3779B97F4A7C15)
     key = (key ^ (key >> uint64(30))) * uint64(0xBF58476D1CE4E5B9)
     key = (key ^ (key >> uint64(27))) * uint64(0x94D049BB133111EB)

@@ -31,7 +31,7 @@ def dropped(plan: Plan, values: Tensor, seed: Any) -> Tensor:
         return _Unsigned(torch.arange(math.prod(sizes), device=values.device).reshape(sizes))
 
     seed = _Unsigned(seed_tensor(seed, values.device))
-    key = _dropout.scramble(_dropout.scramble(seed) + numbered(columns=False))
+    key = _dropout.row_key(seed, numbered(columns=False))
     bits = _dropout.random_bits(numbered(columns=True), key, key >> 32).bits
     kept = bits >= (_dropout.threshold(dropout) if dropout < 1 else 2**32)
     return torch.where(kept, values * _dropout.gain(dropout), 0)

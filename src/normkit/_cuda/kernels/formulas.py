@@ -32,7 +32,8 @@ DOUBLE = constant(0, np.float64)
 _WORD = constant(0, np.uint32)
 _KEY = constant(0, np.uint64)
 SHRINK = 2.0**-64
-_scramble = device(dropout.scramble)
+device(dropout.scramble)  # which row_key calls
+_row_key = device(dropout.row_key)
 _random_bits = device(dropout.random_bits)
 
 
@@ -161,7 +162,7 @@ def store_moments(
 def _dropped(tile: Tile, row: Tile, column: Tile, seed: Any, numbers: Numbers) -> Tile:
     """The tile with 0 for dropped elements, still to be multiplied by the gain."""
     if numbers.threshold != 0:
-        key = _scramble(_scramble(_KEY + seed) + cast(row, _KEY))
+        key = _row_key(_KEY + seed, cast(row, _KEY))
         bits = _random_bits(cast(column, _WORD), cast(key, _WORD), cast(key >> 32, _WORD))
         tile = where(bits >= numbers.threshold, tile, 0)
     return tile
