@@ -14,6 +14,7 @@ import numpy as np
 
 import normkit as nk
 from normkit._cpu.simd.machine import LANES
+from normkit._native import shortcut
 
 
 def plain(x: np.ndarray, weight: np.ndarray, dy: np.ndarray, axis: int) -> tuple[Any, ...]:
@@ -47,6 +48,8 @@ def main() -> None:
     found = [name for name in ("torch", "jax", "cupy") if find_spec(name)]
     print(f"normkit {nk.__version__} on Python {platform.python_version()}, {libraries}")
     print(f"CPU:  {nk.get_num_threads()} threads, vectors of {LANES} float32 values")
+    if reason := shortcut.why_off():
+        print(f"      Calls take the plain Python route, as {reason}")
     print(f"CUDA: {gpu_status()}")
     print(f"Array libraries beside NumPy: {', '.join(found) or 'none'}")
 

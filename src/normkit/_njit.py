@@ -19,16 +19,18 @@ from numba.np.numpy_support import as_dtype
 
 from normkit._core.backend import FLOAT32, FLOAT64, Layout, Problem
 from normkit._cpu.kernels import passes
-from normkit._cpu.kernels.job import SETTINGS, JobType, pack
+from normkit._cpu.kernels.job import HEAD, MOST_BUFFERS, JobType, pack_head
+from normkit._cpu.runtime.launch import launch
 from normkit._cpu.schedule.choose import NARROW, schedule
 from normkit._cpu.schedule.cuts import SEGMENT
 from normkit._cpu.schedule.settings import Settings, Variant
 from normkit._cpu.simd.compile import OPTIONS
-from normkit._cpu.simd.vector import I64
+from normkit._cpu.simd.vector import I64, Value, emitting
+from normkit._cpu.simd.words import stack, write
 from normkit.functional import layer_norm, rms_norm
 
 _ROWS = 127  # enough to fill a unit, and too few for a copy of the parameters
-_ADDRESSES = ("ones", "zeros", "scratch", "x", "weight", "bias", "mask", "y")
+_ARRAYS = ("ones", "zeros", "scratch", "x", "weight", "bias", "mask", "y")
 # Unlike the kernels that Python calls, this one is not cached: it becomes part of the user's code.
 _forward = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)(passes.forward)
 
@@ -37,26 +39,34 @@ def _launcher(variant: Variant) -> Any:
     kind = JobType(variant)
 
     @intrinsic
-    def launch(typing_context: Any, words: Any, arrays: Any) -> Any:
+    def run(typing_context: Any, head: Any, arrays: Any) -> Any:
         """The arrays are arguments so that Numba keeps them alive while the kernel runs."""
 
         def generate(context: Any, emit: ir.IRBuilder, signature: Any, values: Any) -> None:
-            job = context.make_array(words)(context, emit, values[0]).data
-            items = cgutils.unpack_tuple(emit, values[1])
-            for name, array, item in zip(_ADDRESSES, arrays, items, strict=True):
-                if isinstance(array, types.Array):
-                    data = context.make_array(array)(context, emit, item).data
-                    emit.store(
-                        emit.ptrtoint(data, I64), emit.gep(job, [I64(kind.names.index(name))])
-                    )
+            def address(array: Any, value: ir.Value) -> Value:
+                return Value(
+                    emit.ptrtoint(context.make_array(array)(context, emit, value).data, I64)
+                )
+
+            items = zip(_ARRAYS, arrays, cgutils.unpack_tuple(emit, values[1]), strict=True)
+            given = {
+                name: address(array, item) for name, array, item in items if not _absent(array)
+            }
             _forward.compile((kind,))
             kernel = _forward.overloads[kind,]
             context.add_linking_libs([kernel.library])
-            context.call_internal(emit, kernel.fndesc, kernel.signature, [job])
+            function = Value(
+                emit.ptrtoint(context.declare_function(emit.module, kernel.fndesc), I64)
+            )
+            with emitting(emit):
+                buffers = stack(MOST_BUFFERS)
+                for number, operand in enumerate(variant.operands):
+                    write(buffers, number, given.pop(operand.name, 0))
+                launch(function, address(head, values[0]), buffers, **given)
 
-        return types.void(words, arrays), generate
+        return types.void(head, arrays), generate
 
-    return launch
+    return run
 
 
 def _absent(kind: Any) -> bool:
@@ -130,13 +140,10 @@ def _implementation(center: bool, arguments: dict[str, Any]) -> Callable[..., An
     # below are filled in.
     variants, settings = zip(*map(plan, range(1, NARROW + 1)), strict=True)
     launch_narrow, launch_wide = map(_launcher, variants[-2:])
-    names = JobType(variants[-1]).names
-    templates = np.zeros((NARROW, len(names)), np.int64)
-    templates[:, : len(SETTINGS)] = [np.frombuffer(pack(each), np.int64) for each in settings]
-    templates[:, names.index("threads")] = 1
+    heads = np.array([np.frombuffer(pack_head(each, threads=1), np.int64) for each in settings])
     sized = ("depth", "channels", "mask_batch", "examples", "parts", "part_length")
-    places = tuple(map(names.index, sized))
-    batch, examples, units, eps_place = map(names.index, ("batch", "examples", "units", "eps"))
+    places = tuple(HEAD[name] for name in sized)
+    batch, examples, units, eps_place = (HEAD[n] for n in ("batch", "examples", "units", "eps"))
     scratch_bytes = tuple(each.scratch_bytes(1) for each in settings)
     most_rows, part_bytes = settings[-1].examples, settings[-1].worker_bytes - settings[-1].partial
     stored, real = dtype.type, compute.type
@@ -155,7 +162,7 @@ def _implementation(center: bool, arguments: dict[str, Any]) -> Callable[..., An
         if x.size:
             rows, length = x.size // width, min(width, SEGMENT)
             nearest, parts = min(width, NARROW) - 1, -(-width // length)
-            words = templates[nearest].copy()
+            words = heads[nearest].copy()
             if width >= NARROW:
                 tile = min(max(SEGMENT // width, 4), most_rows)
                 sizes = width, width, width if by_element else 1, tile, parts, length

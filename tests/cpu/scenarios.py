@@ -165,6 +165,24 @@ def beside_pytorch():
     assert [(int(a), int(b)) for a, b in loader] == [(size, 2**20)] * 4
 
 
+def on_tbb_and_then_beside_pytorch():
+    import normkit as nk
+    from normkit._cpu.runtime.team import numba_team
+    from normkit._cpu.runtime.threads import THREADS
+
+    expected = normalize()
+    assert numba.threading_layer() == "tbb"
+    assert THREADS.team() == numba_team().address
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        assert pool.submit(own_kernel_in_a_worker, 0).result() == 1000
+        assert pool.submit(normalize).result() == expected
+
+    import torch
+
+    assert nk.layer_norm(torch.from_numpy(X)).numpy()[::7, ::7].tobytes() == expected
+    assert THREADS.team() not in (0, numba_team().address)
+
+
 if __name__ == "__main__":
     globals()[sys.argv[1]]()
     print("unharmed")

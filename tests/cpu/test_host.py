@@ -1,6 +1,7 @@
 """normkit never harms the program that it runs in."""
 
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -51,6 +52,13 @@ def test_scenario(scenario, layer):
     assert output == "unharmed"
 
 
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the tbb package is for x86-64")
+def test_tbb_runs_the_parallel_loop_until_pytorch_brings_its_threads():
+    script = Path(__file__).with_name("scenarios.py")
+    environment = {"NUMBA_THREADING_LAYER": "default", "NUMBA_NUM_THREADS": "2"}
+    assert python(script, "on_tbb_and_then_beside_pytorch", **environment) == "unharmed"
+
+
 def test_a_first_compile_under_a_fake_clock(tmp_path):
     script = Path(__file__).with_name("scenarios.py")
     assert python(script, "under_a_fake_clock", NUMBA_CACHE_DIR=str(tmp_path)) == "unharmed"
@@ -60,8 +68,8 @@ def test_an_install_where_no_cache_can_be_written(tmp_path):
     """Files stand where the folders would go, which stops root too."""
     package = tmp_path / "normkit"
     shutil.copytree(Path(nk.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__"))
-    for folder in ("_cpu", "_native"):
-        (package / folder / "__pycache__").touch()
+    for source in package.rglob("__init__.py"):
+        source.with_name("__pycache__").touch()
     (tmp_path / "home").touch()
     homes = dict.fromkeys(("HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"), str(tmp_path / "home"))
     assert python("-c", FIRST_CALL, PYTHONPATH=str(tmp_path), **homes) == "[-1.  1.]"

@@ -1,13 +1,14 @@
-"""When a call may take the threads. The rules are vector code, and run on made-up times here."""
+"""When a call may take the threads. The rules run on made-up times, as Python and compiled."""
 
 import ctypes
 
 import numba
+import pytest
 from numba.extending import intrinsic
 
 from normkit._cpu.runtime import threads as policy
 from normkit._cpu.simd.vector import Value, emitting
-from normkit._native.objects import Record
+from normkit._cpu.simd.words import Record
 
 
 @intrinsic(prefer_literal=True)
@@ -27,19 +28,29 @@ _account = numba.njit(lambda address, times: _follow("account", address, times))
 
 
 class Threads(policy._Threads):
-    def __init__(self):
+    def __init__(self, compiled):
         super().__init__()
-        self.usable = True
+        self.usable, self._compiled = True, compiled
 
     def claim(self, *times):
-        return _claim(ctypes.addressof(self), tuple(map(float, times)))
+        return self._follow(_claim, policy.claim, times)
 
     def account(self, *times):
-        _account(ctypes.addressof(self), tuple(map(float, times)))
+        self._follow(_account, policy.account, times)
+
+    def _follow(self, compiled, plain, times):
+        if self._compiled:
+            return compiled(ctypes.addressof(self), tuple(map(float, times)))
+        return plain(self, *times)
 
 
-def test_threads_rest_longer_as_stalls_go_on():
-    threads, work, stall = Threads(), 2e-4, 8e-3
+@pytest.fixture(params=[False, True], ids=["plain", "compiled"])
+def threads(request):
+    return Threads(request.param)
+
+
+def test_threads_rest_longer_as_stalls_go_on(threads):
+    work, stall = 2e-4, 8e-3
     threads.account(100, stall, work)
     assert threads.claim(100.001, work)
     threads.account(100.01, stall, work)
@@ -51,8 +62,7 @@ def test_threads_rest_longer_as_stalls_go_on():
     assert threads.claim(101, work)
 
 
-def test_a_claim_that_an_interrupt_left_standing_expires():
-    threads = Threads()
+def test_a_claim_that_an_interrupt_left_standing_expires(threads):
     assert threads.claim(100, 0.01)
     assert not threads.claim(100.001, 0.01)
     assert threads.claim(101, 0.01)

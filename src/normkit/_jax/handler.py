@@ -7,193 +7,173 @@ from __future__ import annotations
 
 import ctypes
 import hashlib
-import inspect
 import mmap
 import threading
 from functools import cache
 from pathlib import Path
-from types import FunctionType
 from typing import Any
 
 import jax
 import numba
 import numpy as np
+from llvmlite import binding
 
 from normkit._core.backend import Problem
-from normkit._cpu.kernels.job import BUFFERS, JobType
+from normkit._core.operands import names
+from normkit._cpu.kernels.job import HEAD, MOST_BUFFERS
 from normkit._cpu.runtime.kernels import Pass
-from normkit._cpu.runtime.team import TEAM_SIGNATURE
+from normkit._cpu.runtime.launch import launch
 from normkit._cpu.simd.compile import OPTIONS, compiled
-from normkit._jax import pool
-from normkit._jax.pool import compiled_part, request, succeeds, use_python_floats
-from normkit._native import xla
-from normkit._native.xla import (
-    API,
-    BUCKETS,
-    BUFFER,
-    CALL_FRAME,
-    EXTENSION,
-    METADATA,
-    PROCESS,
-    SCALAR,
-    call,
-    fegetenv,
-    fesetenv,
-    madvise,
-    process,
-    process_address,
-    stack,
-    struct,
-    view,
-    words,
+from normkit._cpu.simd.vector import (
+    I32,
+    VOID,
+    Cell,
+    Value,
+    constant,
+    either,
+    loop,
+    minimum,
+    repeat,
+    vector_function,
+    when,
 )
+from normkit._cpu.simd.words import Record, c_call, read, stack, structure, symbol, write
+from normkit._jax.pool import python_floats, xla_team
+from normkit._native import xla
+from normkit._native.objects import forever
 
 TARGET = "normkit"
-# `job` has `length` words. For each of XLA's operands and then each result, `places` has the word
-# that takes its address and its size in bytes. `threads` and `seed` are words' numbers too.
-_LAUNCH = struct("next key kernel rescue job length places threads seed")
-_STACK_WORDS = 128  # XLA's API and context, then the job
-_MAJOR, _MINOR = xla.API_VERSION
+# For each of XLA's operands and then each result, `places` has the number of the kernel's buffer
+# that it is, and its size in bytes. The seed and the scratch count as two more buffers.
+_Entry = structure(next=int, key=int, kernel=int, head=int, places=int)
+_SEED, _SCRATCH = MOST_BUFFERS, MOST_BUFFERS + 1
+_BUCKETS = 1024
 _HUGE_PAGES = getattr(mmap, "MADV_HUGEPAGE", 0)
 _HUGE_PAGE = 2**21
 _UNKNOWN = ctypes.create_string_buffer(
     b"this program calls a normkit kernel that is not loaded: lower it again in this process"
 )
 _lock = threading.Lock()
-_launches: dict[int, _Launch] = {}  # XLA may run a program at any time, so they stay for good
+_buckets = forever((ctypes.c_int64 * _BUCKETS)())  # each is a linked list of entries
+_calls: dict[int, _CustomCall] = {}  # XLA may run a program at any time, so they stay for good
 
 
-def _handle(address: int) -> int:
-    frame = view(address, CALL_FRAME)
-    if frame.extension and view(frame.extension, EXTENSION).type == xla.METADATA_EXTENSION:
-        metadata = view(view(frame.extension, EXTENSION).metadata, METADATA)
-        metadata.version_size, metadata.version_extension = 24, 0
-        metadata.major, metadata.minor, metadata.traits, metadata.state_type = _MAJOR, _MINOR, 0, 0
-        return 0
-
-    key = words(view(words(frame.attrs)[0], SCALAR).value)[0]
-    shared = view(process_address(), PROCESS)
-    found = words(process_address())[key % BUCKETS]
-    while found and view(found, _LAUNCH).key != key:
-        found = view(found, _LAUNCH).next
-    if not found:
-        fields = shared.message, numba.int64(xla.FAILED_PRECONDITION)
-        return request(view(frame.api, API).error_create, fields)
-
-    launch, job = view(found, _LAUNCH), stack(_STACK_WORDS) + 16
-    _fill(job, launch, frame)
-    before = stack(8)
-    use_python_floats(before)
-    alarm = _run(launch.kernel, job)
-    if alarm:
-        call(launch.rescue, (key, job, alarm))
-    fesetenv(before)
-    return 0
+def _handler(frame: int) -> int:
+    return _handle(frame)
 
 
-@compiled_part
-def _fill(address: int, launch: Any, frame: Any) -> None:
-    job, places = words(address), words(launch.places)
-    job[-2], job[-1] = frame.api, frame.context
-    for word in range(launch.length):
-        job[word] = words(launch.job)[word]
-    for index in range(frame.arg_count):
-        job[places[2 * index]] = view(words(frame.args)[index], BUFFER).data
-    for index in range(frame.ret_count):
-        data, place = view(words(frame.rets)[index], BUFFER).data, 2 * (frame.arg_count + index)
-        job[places[place]] = data
-        _ask_for_huge_pages(data, places[place + 1])
-    if job[launch.seed]:
-        job[launch.seed] = words(job[launch.seed])[0]
-    if job[launch.threads] > 1:
+@vector_function
+def _handle(address: Value) -> Value:
+    frame, error, asks_version = Record(xla.CallFrame, address), Cell(0), Cell(0)
+    extension = Record(xla.MetadataExtension, frame.extension)
+    with when(frame.extension != 0), when(extension.base.type == xla.METADATA_EXTENSION):
+        metadata, asks_version.value = Record(xla.Metadata, extension.metadata), 1
+        version, metadata.traits, metadata.state.id = metadata.version, 0, 0
+        version.size, version.extension = ctypes.sizeof(xla.Version), 0
+        version.major, version.minor = xla.MAJOR, xla.MINOR
+    with when(asks_version.value == 0):
+        entry = _find(read(Record(xla.Scalar, read(frame.attributes.items, 0)).value, 0))
+        for found in either(entry.address != 0):
+            if found:
+                _run(entry, frame)
+            else:
+                why = {"message": symbol("normkit_unknown"), "code": xla.FAILED_PRECONDITION}
+                error.value = xla.request(frame, "error_create", **why)
+    return error.value
+
+
+def _find(key: Value) -> Record:
+    found, following = Cell(0), Cell(read(symbol("normkit_buckets"), key % _BUCKETS))
+    for _ in repeat(lambda: (following.value != 0) & (found.value == 0)):
+        entry = Record(_Entry, following.value)
+        with when(entry.key == key):
+            found.value = entry.address
+        following.value = entry.next
+    return Record(_Entry, found.value)
+
+
+def _run(entry: Record, frame: Record) -> None:
+    buffers, seed = _buffers(entry.places, frame), Cell(0)
+    with when(read(buffers, _SEED) != 0):
+        seed.value = read(read(buffers, _SEED), 0)
+    threads = Cell(read(entry.head, HEAD["threads"]))
+    with when(threads.value > 1):
         count = stack(1)
-        pooled = succeeds(frame.api, view(frame.api, API).pool_threads, (frame.context, count))
-        job[launch.threads] = min(job[launch.threads], words(count)[0] if pooled else 1)
+        for pooled in either(xla.succeeds(frame, "pool_threads", count=count)):
+            threads.value = minimum(threads.value, read(count, 0)) if pooled else 1
+    call = {"seed": seed.value, "scratch": read(buffers, _SCRATCH), "threads": threads.value}
+    with python_floats():
+        alarm = launch(entry.kernel, entry.head, buffers, pool=frame.address, **call)
+        with when(alarm != 0):
+            c_call("normkit_rescue", VOID, entry.key, buffers, seed.value, alarm)
 
 
-@compiled_part
-def _ask_for_huge_pages(start: int, size: int) -> None:
+def _buffers(places: Value, frame: Record) -> Value:
+    buffers, place = stack(_SCRATCH + 1), Cell(places)
+    for index in loop(0, _SCRATCH + 1):
+        write(buffers, index, 0)
+    for given, are_results in ((frame.operands, False), (frame.results, True)):
+        for index in loop(0, given.count):
+            data = Record(xla.Buffer, read(given.items, index)).data
+            write(buffers, read(place.value, 0), data)
+            if are_results and _HUGE_PAGES:
+                _ask_for_huge_pages(data, read(place.value, 1))
+            place.value += 16
+    return buffers
+
+
+def _ask_for_huge_pages(start: Value, size: Value) -> None:
     """As NumPy does. XLA's large results are fresh memory, whose faults cost more than the norm."""
-    if _HUGE_PAGES:  # noqa: SIM102  (Numba drops this branch where there is no madvise)
-        if size >= 2 * _HUGE_PAGE:
-            first = (start + _HUGE_PAGE - 1) & -_HUGE_PAGE
-            madvise(first, ((start + size) & -_HUGE_PAGE) - first, _HUGE_PAGES)
+    with when(size >= 2 * _HUGE_PAGE):
+        first, last = (start + _HUGE_PAGE - 1) & -_HUGE_PAGE, (start + size) & -_HUGE_PAGE
+        c_call("madvise", I32, first, last - first, constant(_HUGE_PAGES, I32))
 
 
-@compiled_part
-def _run(kernel: int, job: int) -> int:
-    result = stack(2)
-    call(kernel, (result, result + 8, job))  # Numba's convention: result, exception, arguments
-    return words(result)[0]
-
-
-def _remember_floats() -> None:
-    fegetenv(process_address() + pool.FLOATS_OFFSET)
-
-
-@ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
-def _rescue(key: int, job: int, alarm: int) -> None:
-    _launches[key].rescue(job, alarm)
+@ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.POINTER(ctypes.c_uint64), *[ctypes.c_uint64] * 2)
+def _rescue(key: int, buffers: Any, seed: int, alarm: int) -> None:
+    own = _calls[key].direction
+    own.rescue(buffers[: len(own.variant.operands)], seed, alarm)
 
 
 @cache
-def _c_function(function: Any, signature: Any) -> Any:
-    """The disk cache goes by name, so the name takes in the other files that the code is from."""
-    sources = b"".join(Path(inspect.getfile(module)).read_bytes() for module in (xla, pool))
-    name = f"{function.__name__}_{hashlib.sha256(sources).hexdigest()[:8]}"
-    named = FunctionType(function.__code__, function.__globals__, name)
-    return compiled(numba.cfunc, named, signature, **OPTIONS)
-
-
-@cache
-def _start() -> None:
-    _c_function(_remember_floats, numba.void()).ctypes()
-    process["helper"] = _c_function(pool.helper, numba.void(numba.int64)).address
-    process["message"] = ctypes.addressof(_UNKNOWN)
-    handler = _c_function(_handle, numba.int64(numba.int64))
+def _start() -> int:
+    """The address of the team."""
+    xla.verify(Path(jax.ffi.include_dir()))
+    team = xla_team()
+    symbols: dict[str, Any] = {"buckets": _buckets, "unknown": _UNKNOWN, "rescue": _rescue}
+    for name, value in symbols.items():
+        binding.add_symbol(f"normkit_{name}", ctypes.cast(value, ctypes.c_void_p).value)
+    handler = forever(compiled(numba.cfunc, _handler, numba.int64(numba.int64), **OPTIONS))
     jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(handler.ctypes), platform="cpu")
+    return team.address
 
 
-class _Launch:
+class _CustomCall:
     """One direction of one problem, as a job that lacks only XLA's addresses."""
 
-    def __init__(self, problem: Problem, forward: bool, cap: int, sizes: dict[str, int]) -> None:
-        self._pass = Pass(problem, forward)
-        job, self.scratch_bytes = self._pass.job(
-            cap, _c_function(pool.team, TEAM_SIGNATURE).address
+    def __init__(self, direction: Pass, cap: int, team: int, sizes: dict[str, int]) -> None:
+        self.direction = direction
+        head, self.scratch_bytes = direction.head(cap, team)
+        numbers = {name: number for number, name in enumerate(names(direction.variant.operands))}
+        places = [((numbers | {"seed": _SEED})[name], size) for name, size in sizes.items()]
+        self._head = np.frombuffer(head, np.int64)
+        self._places = np.array([*places, (_SCRATCH, self.scratch_bytes)], np.int64)
+        self.entry = _Entry(
+            kernel=direction.kernel, head=self._head.ctypes.data, places=self._places.ctypes.data
         )
-
-        self._names = names = JobType(self._pass.variant).names
-        assert 2 + len(names) <= _STACK_WORDS
-        self._job = np.frombuffer(job.ljust(8 * len(names), b"\0"), np.int64)
-        sizes = sizes | {"scratch": self.scratch_bytes}
-        self._places = np.array([(names.index(name), n) for name, n in sizes.items()], np.int64)
-
-        self.record = record = np.zeros((), _LAUNCH)
-        record["kernel"] = self._pass.kernel
-        record["rescue"] = ctypes.cast(_rescue, ctypes.c_void_p).value
-        record["job"], record["places"] = self._job.ctypes.data, self._places.ctypes.data
-        record["length"] = len(names)
-        record["threads"], record["seed"] = names.index("threads"), names.index("seed")
-
-    def rescue(self, address: int, alarm: int) -> None:
-        values = (ctypes.c_uint64 * len(self._names)).from_address(address)
-        job = dict(zip(self._names, values, strict=True))
-        addresses = tuple(job[name] for name in BUFFERS[False])
-        self._pass.rescue(addresses, job["seed"], alarm)
 
 
 def register(problem: Problem, forward: bool, cap: int, sizes: dict[str, int]) -> tuple[int, int]:
     """The key of a call to TARGET, and the size in bytes of its last result, which is scratch.
 
-    `sizes` has the bytes of the call's operands and other results, in order, by their job words.
+    `sizes` has the bytes of the call's operands and other results, in order, by their names.
     """
     digest = hashlib.sha256(repr((problem, forward, cap, sizes)).encode()).digest()
     key = int.from_bytes(digest[:8]) >> 1
     with _lock:
-        _start()
-        if key not in _launches:
-            launch = _launches[key] = _Launch(problem, forward, cap, sizes)
-            launch.record["key"], launch.record["next"] = key, process["launches"][key % BUCKETS]
-            process["launches"][key % BUCKETS] = launch.record.ctypes.data
-    return key, _launches[key].scratch_bytes
+        team = _start()
+        if key not in _calls:
+            call = _calls[key] = _CustomCall(Pass(problem, forward), cap, team, sizes)
+            call.entry.key, call.entry.next = key, _buckets[key % _BUCKETS]
+            _buckets[key % _BUCKETS] = ctypes.addressof(call.entry)
+    return key, _calls[key].scratch_bytes

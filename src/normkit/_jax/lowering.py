@@ -16,7 +16,6 @@ from normkit._core.arrays import Arrays, Form
 from normkit._core.backend import Array, Kernels, Problem
 from normkit._core.layout import dense, memory_order
 from normkit._core.plan import INPUTS, Plan
-from normkit._cpu.kernels.job import BUFFERS
 from normkit._cpu.runtime.threads import get_num_threads
 from normkit._jax import handler
 
@@ -88,8 +87,8 @@ class _CustomCalls:
     def backward(self, arrays: Arrays, buffers: tuple[Array, ...], seed: int) -> None:
         self._call(False, buffers)
 
-    def _call(self, forward: bool, buffers: tuple[Array, ...]) -> None:
-        named = zip((*BUFFERS[forward], "seed"), (*buffers, self._seed), strict=True)
+    def _call(self, forward: bool, buffers: Any) -> None:
+        named = zip((*buffers._fields, "seed"), (*buffers, self._seed), strict=True)
         slots = {name: slot for name, slot in named if slot is not None}
         operands = {name: slot for name, slot in slots.items() if slot.value is not None}
         results = {name: slot for name, slot in slots.items() if slot.value is None}

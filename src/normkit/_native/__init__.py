@@ -1,1 +1,1 @@
-"""The steps that every call takes, as compiled functions that Python calls like its builtins."""
+"""The compiled shortcut for repeated calls, and all knowledge of other projects' structs."""

@@ -15,16 +15,9 @@ from numba.extending import intrinsic
 
 from normkit._cpu.simd.compile import OPTIONS, compiled
 from normkit._cpu.simd.vector import I64, Value, emitting
-from normkit._native.objects import (
-    OBJECT,
-    Objects,
-    PythonObject,
-    Record,
-    forever,
-    leave,
-    python_function,
-    structure,
-)
+from normkit._cpu.simd.words import structure
+from normkit._native.layouts import python_function
+from normkit._native.objects import OBJECT, ObjectRecord, Objects, PythonObject, forever, leave
 
 Code = Callable[[Any, Objects], PythonObject]
 _METH_FASTCALL = 0x80
@@ -48,7 +41,8 @@ def builtin(**fields: type) -> Callable[[Code], Callable[..., Any]]:
     """Decorates vector code `function(self, arguments)`, which returns an owned reference.
 
     The result takes a value for each of `fields`, and makes a builtin function whose `self` has
-    them. Nothing checks the arguments of that function. Use this only while normkit is imported.
+    them. Nothing checks the arguments of that function. Decorate only while normkit is imported,
+    and make one only if `shortcut.is_on()`.
     """
 
     def register(code: Code) -> Callable[..., Any]:
@@ -74,7 +68,7 @@ def _define_all(typing_context: Any) -> Any:
             function = ir.Function(emit.module, _FAST_CALL, name)
             bound, start, length = function.args
             with emitting(ir.IRBuilder(function.append_basic_block())):
-                state = Record(kind, PythonObject.of(bound).items[0].contents)
+                state = ObjectRecord(kind, PythonObject.of(bound).items[0].contents)
                 leave(code(state, Objects(Value(start), Value(length))))
 
     return numba.void(), generate

@@ -10,6 +10,7 @@ from normkit._cpu.simd.vector import (
     I8,
     I32,
     I64,
+    VOID,
     Cell,
     Value,
     builder,
@@ -18,21 +19,20 @@ from normkit._cpu.simd.vector import (
     repeat,
     when,
 )
+from normkit._cpu.simd.words import read, stack
+from normkit._native import shortcut
 from normkit._native.library import builtin
 from normkit._native.objects import (
     NUMPY_NUMBERS,
     OBJECT,
-    VOID,
     Objects,
     PythonObject,
     api,
     known,
     leave,
-    read,
-    stack,
 )
 from normkit._native.program import Compiled
-from normkit._native.views import View
+from normkit._native.views import View, plain_form
 
 MOST_CACHED = 1024  # a plan and its kernels' settings take about 10 KB
 _MOST_OPTIONS = 96  # with the items of tuples
@@ -52,7 +52,8 @@ def remember(cache: dict[Any, Any], key: Hashable | None, value: Any) -> None:
 class Memo:
     """`call(*options, arrays, extra)` runs `program(arrays, extra)` if it was taught one.
 
-    Or else it passes all its arguments to `otherwise`, which may `teach` it.
+    Or else it passes all its arguments to `otherwise`, which may `teach` it. Without the shortcut
+    it learns nothing.
     """
 
     def __init__(self, otherwise: Callable[..., Any]) -> None:
@@ -60,6 +61,8 @@ class Memo:
         self.call = self._otherwise = otherwise  # nothing is compiled until there is use for it
 
     def teach(self, program: Compiled, *arguments: Any) -> None:
+        if not shortcut.is_on():
+            return
         key = key_function()
         remember(self.programs, key(*arguments), program)
         if self.call is self._otherwise:
@@ -67,14 +70,21 @@ class Memo:
 
 
 @cache
-def key_function() -> Callable[..., bytes | None]:
-    """It takes a memo's arguments, and gives bytes that are equal only if these are alike.
+def key_function() -> Callable[..., Hashable | None]:
+    """It takes a memo's arguments, and gives a key that is equal only if these are alike.
 
     Options must have equal types and values, since `2.0 == 2` but only one is an axis. Arrays must
     have equal forms. Of `extra` it counts only whether it is None. The result is None unless the
     options are plain numbers, strings or tuples, and each array is None or has a `View`.
     """
-    return _key()
+    return _key() if shortcut.is_on() else _plain_key
+
+
+def _plain_key(*arguments: Any) -> Hashable | None:
+    """For arrays alone, which is enough to find a plan again."""
+    *options, arrays, extra = arguments
+    forms = tuple(() if array is None else plain_form(array) for array in arrays)
+    return None if options or None in forms else (forms, extra is None)
 
 
 @builtin(key=object, programs=object, otherwise=object)

@@ -1,4 +1,4 @@
-"""Python objects and C structs, for vector code. Whatever touches an object holds the GIL."""
+"""Python objects, for vector code. Whatever touches an object holds the GIL."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 from llvmlite import binding, ir
-from numba.core import cgutils
 
-from normkit._cpu.simd.vector import F64, I8, I32, I64, Value, builder, call, constant, when
+from normkit._cpu.simd.vector import F64, I8, I32, I64, VOID, Value, builder, constant, when
+from normkit._cpu.simd.words import Record, c_call, read, stack, symbol, write
+from normkit._native import layouts
 
-OBJECT, VOID = I8.as_pointer(), ir.VoidType()
-HEADER = object.__basicsize__ // 8  # words before an object's own fields
+OBJECT = I8.as_pointer()
 NUMPY_NUMBERS = np.float64, np.float32, np.int64
 _KNOWN = (None, True, False, int, float, str, tuple, np.ndarray, *NUMPY_NUMBERS, time.perf_counter)
 _T = TypeVar("_T")
@@ -25,46 +25,11 @@ def forever(value: _T) -> _T:
     return value
 
 
-def python_function(name: str, result: Any, *arguments: Any) -> Any:
-    """A function of Python's C API, to call from Python."""
-    return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
-
-
-def symbol(name: str) -> Value:
-    """The address that `binding.add_symbol` gave this name, in whichever process runs the code."""
-    module = builder().module
-    variable = module.globals.get(name) or ir.GlobalVariable(module, I64, name)
-    return Value(builder().ptrtoint(variable, I64))
-
-
-def word(address: Value, number: Any) -> ir.Value:
-    return builder().inttoptr((address + number * 8).ir, I64.as_pointer())
-
-
-def read(address: Value, number: Any) -> Value:
-    return Value(builder().load(word(address, number)))
-
-
-def write(address: Value, number: Any, value: Any) -> None:
-    builder().store(constant(value).ir, word(address, number))
-
-
-def stack(words: int) -> Value:
-    """The address of memory that lives until the function returns."""
-    return Value(builder().ptrtoint(cgutils.alloca_once(builder(), I64, size=words), I64))
-
-
 def api(function: str | Value, result: ir.Type, *arguments: Any) -> Any:
-    """Call a C function by name or address. A result of type OBJECT may be null."""
-    given = [a.ir if isinstance(a, PythonObject) else constant(a).ir for a in arguments]
-    if isinstance(function, str):
-        value = call(function, result, *given)
-    else:
-        kind = ir.FunctionType(result, [argument.type for argument in given])
-        value = builder().call(builder().inttoptr(function.ir, kind.as_pointer()), given)
-    if result == OBJECT:
-        return PythonObject.of(value)
-    return None if result == VOID else Value(value)
+    """`c_call` that takes and gives objects. A result of type OBJECT may be null."""
+    given = (Value(a.ir) if isinstance(a, PythonObject) else a for a in arguments)
+    value = c_call(function, result, *given)
+    return PythonObject.of(value.ir) if result == OBJECT else value
 
 
 class PythonObject:
@@ -83,12 +48,12 @@ class PythonObject:
 
     @property
     def type(self) -> Value:
-        return read(self.address, HEADER - 1)
+        return read(self.address, layouts.TYPE)
 
     @property
     def references(self) -> Value:
         """The count, unless Python is free-threaded."""
-        return read(self.address, 0).to(I32).to(I64)
+        return read(self.address, layouts.REFERENCES).to(I32).to(I64)
 
     def is_(self, value: Any) -> Value:
         return self.address == known(value).address
@@ -99,17 +64,17 @@ class PythonObject:
     @property
     def length(self) -> Value:
         """Of a tuple, a list or bytes."""
-        return read(self.address, HEADER)
+        return read(self.address, layouts.LENGTH)
 
     @property
     def items(self) -> Objects:
         """Of a tuple."""
-        return Objects(self.address + tuple.__basicsize__, self.length)
+        return Objects(self.address + 8 * layouts.TUPLE_ITEMS, self.length)
 
     @property
     def contents(self) -> Value:
         """The address of the data of bytes."""
-        return self.address + (bytes.__basicsize__ - 1)
+        return self.address + 8 * layouts.BYTES_DATA
 
     def to_integer(self) -> Value:
         """The lowest 64 bits of an int."""
@@ -181,28 +146,10 @@ def integer(value: Value) -> PythonObject:
 binding.add_symbol("normkit_known", id(forever(_KNOWN)))
 
 
-def structure(**fields: type) -> Any:
-    """A ctypes struct, whose fields are each an `int`, a `float` or an `object`."""
-    kinds = {int: ctypes.c_int64, float: ctypes.c_double, object: ctypes.py_object}
-    layout = [(name, kinds[kind]) for name, kind in fields.items()]
-    return type("Structure", (ctypes.Structure,), {"_fields_": layout})
-
-
-class Record:
-    """The fields of a `structure` at an address."""
-
-    def __init__(self, kind: Any, address: Value) -> None:
-        places = {name: (n, field) for n, (name, field) in enumerate(kind._fields_)}
-        vars(self).update(_places=places, _address=address)
+class ObjectRecord(Record):
+    """A `Record` whose fields may also be objects."""
 
     def __getattr__(self, name: str) -> Any:
-        number, kind = self._places[name]
-        value = read(self._address, number)
-        if kind is ctypes.py_object:
-            return PythonObject(value)
-        return value.view(F64) if kind is ctypes.c_double else value
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        number, kind = self._places[name]
-        is_float = kind is ctypes.c_double
-        write(self._address, number, constant(value, F64).view(I64) if is_float else value)
+        if self._fields[name] is ctypes.py_object:
+            return PythonObject(read(self._address_of(name), 0))
+        return super().__getattr__(name)

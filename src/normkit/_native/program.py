@@ -1,32 +1,24 @@
-"""A sequence of calls that is worked out once, and then runs without the interpreter."""
+"""A sequence of calls that is worked out once, and with the shortcut runs without Python."""
 
 from __future__ import annotations
 
 from array import array
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeAlias
 
 from normkit._cpu.simd.vector import Cell, constant, either, loop, repeat, where
+from normkit._cpu.simd.words import read, stack, write
+from normkit._native import layouts, shortcut
 from normkit._native.library import builtin
-from normkit._native.objects import (
-    HEADER,
-    OBJECT,
-    Objects,
-    PythonObject,
-    api,
-    known,
-    read,
-    stack,
-    write,
-)
+from normkit._native.objects import OBJECT, Objects, PythonObject, api, known
 
 # It takes a tuple of arrays, and one more value, such as a seed.
 Compiled: TypeAlias = Callable[[tuple[Any, ...], Any], Any]
 _MOST_VALUES = 64
 
 
-class _Value(int):
+class _Placeholder(int):
     """Stands for an argument or a call's result. They are numbered in order."""
 
 
@@ -39,36 +31,48 @@ class Program:
     """
 
     def __init__(self, arrays: int) -> None:
-        self.extra, *self.arrays = map(_Value, range(1 + arrays))
-        self._values = 1 + arrays
-        self._constants: list[Any] = []
-        self._steps = array("q")  # for each call: the number of arguments, the function, and those
+        self.extra, *self.arrays = map(_Placeholder, range(1 + arrays))
+        self._steps: list[tuple[Any, ...]] = []  # each is a function and its arguments
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        operands = [self._operand(operand) for operand in (function, *arguments)]
-        self._steps.extend([len(arguments), *operands])
-        self._values += 1
-        return _Value(self._values - 1)
+        self._steps.append((function, *map(self._argument, arguments)))
+        return _Placeholder(len(self.arrays) + len(self._steps))
 
     def instance(self, kind: Any, **fields: Any) -> Any:
         """Of a named tuple, or of a class with slots and no base. No `__init__` is called."""
-        names = kind._fields if issubclass(kind, tuple) else sorted(kind.__slots__)  # as in memory
-        return self.call(_maker(kind), *(fields[name] for name in names))
+        return self.call(_maker(kind), *(fields[name] for name in _fields(kind)))
 
     def returning(self, result: Any) -> Compiled:
-        operand = self._operand(result)
-        assert self._values <= _MOST_VALUES
-        steps, arrays = self._steps.tobytes(), len(self.arrays)
-        return _execute(steps=steps, arrays=arrays, result=operand, constants=self._constants)
+        result, arrays, steps = self._argument(result), len(self.arrays), tuple(self._steps)
+        if not shortcut.is_on() or max([1 + arrays + len(steps), *map(len, steps)]) > _MOST_VALUES:
+            return partial(_interpret, steps, arrays, result)
+        words = array("q")  # for each call: the number of arguments, the function, and those
+        for step in steps:
+            words.extend([len(step) - 1, *map(_word, step)])
+        kept = steps, result
+        return _execute(steps=words.tobytes(), arrays=arrays, result=_word(result), constants=kept)
 
-    def _operand(self, value: Any) -> int:
-        """A value's number, or a constant's address."""
+    def _argument(self, value: Any) -> Any:
         if type(value) is tuple or (isinstance(value, tuple) and hasattr(value, "_fields")):
             return self.call(_maker(type(value)), *value)
-        if type(value) is _Value:
-            return value
-        self._constants.append(value)
-        return id(value)
+        return value
+
+
+def _interpret(steps: Any, count: int, result: Any, arrays: tuple[Any, ...], extra: Any) -> Any:
+    values = [extra, *arrays, *[None] * (count - len(arrays))]
+
+    def fetch(value: Any) -> Any:
+        return values[value] if type(value) is _Placeholder else value
+
+    for step in steps:
+        function, *arguments = map(fetch, step)
+        values.append(function(*arguments))
+    return fetch(result)
+
+
+def _word(value: Any) -> int:
+    """A placeholder's number, or a constant's address."""
+    return value if type(value) is _Placeholder else id(value)
 
 
 @builtin(steps=object, arrays=int, result=int, constants=object)
@@ -107,23 +111,41 @@ def _make_tuple(self: Any, arguments: Objects) -> PythonObject:
     for plain in either(self.kind.is_(tuple)):
         function, *kind = ("PyTuple_New",) if plain else ("PyType_GenericAlloc", self.kind)
         address.value = api(function, OBJECT, *kind, arguments.length).or_raise().address
-    for cached_hash in range(HEADER + 1, tuple.__basicsize__ // 8):  # from Python 3.14 on
-        write(address.value, cached_hash, -1)
-    return _filled(PythonObject(address.value), tuple.__basicsize__, arguments)
+    if layouts.TUPLE_HASH is not None:
+        write(address.value, layouts.TUPLE_HASH, -1)
+    return _filled(PythonObject(address.value), layouts.TUPLE_ITEMS, arguments)
 
 
 @builtin(kind=object)
 def _make_object(self: Any, arguments: Objects) -> PythonObject:
     made = api("PyType_GenericAlloc", OBJECT, self.kind, 0).or_raise()
-    return _filled(made, object.__basicsize__, arguments)
+    return _filled(made, layouts.HEADER, arguments)
 
 
 def _filled(made: PythonObject, start: int, fields: Objects) -> PythonObject:
     for index in loop(0, fields.length):
-        write(made.address + start, index, fields[index].owned().address)
+        write(made.address, start + index, fields[index].owned().address)
+    return made
+
+
+def _fields(kind: Any) -> Any:
+    """In the order that they have in memory."""
+    return kind._fields if issubclass(kind, tuple) else sorted(kind.__slots__)
+
+
+def _make_plainly(kind: Any, *values: Any) -> Any:
+    if issubclass(kind, tuple):
+        return tuple.__new__(kind, values)
+    made = object.__new__(kind)
+    for name, value in zip(_fields(kind), values, strict=True):
+        setattr(made, name, value)
     return made
 
 
 @cache
-def _maker(kind: type) -> Any:
-    return (_make_tuple if issubclass(kind, tuple) else _make_object)(kind=kind)
+def _maker(kind: Any) -> Any:
+    if shortcut.is_on() and issubclass(kind, tuple):
+        return _make_tuple(kind=kind)
+    if shortcut.is_on() and kind.__basicsize__ == 8 * (layouts.HEADER + len(kind.__slots__)):
+        return _make_object(kind=kind)
+    return partial(_make_plainly, kind)

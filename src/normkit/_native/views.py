@@ -1,36 +1,33 @@
-"""Reads NumPy's arrays and PyTorch's tensors from vector code."""
+"""Reads NumPy's arrays and PyTorch's tensors from vector code, and the same from Python."""
 
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Callable, Hashable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from llvmlite import binding
+from numba.core import types
+from numba.extending import NativeValue, models, register_model, unbox
 
-from normkit._cpu.simd.vector import I8, I16, I32, I64, Cell, Value, constant, either, when
-from normkit._native.objects import (
-    HEADER,
-    OBJECT,
+from normkit._cpu.simd.vector import (
+    I8,
+    I16,
+    I32,
+    I64,
     VOID,
-    PythonObject,
-    Record,
-    api,
-    forever,
-    python_function,
-    read,
-    stack,
-    structure,
-    symbol,
+    Cell,
+    Value,
+    constant,
+    either,
+    emitting,
+    when,
 )
-
-# Words of an array and of a dtype, which NumPy's ABI fixes.
-_DATA, _RANK, _SHAPE, _STRIDES, _DTYPE, _FLAGS = (HEADER + word for word in (0, 1, 2, 3, 5, 6))
-_TYPE_AND_BYTE_ORDER = HEADER + 1
-ALIGNED, WRITEABLE = 0x100, 0x400
-# DLPack's DLTensor, and the word of its DLPackExchangeAPI with the function that fills one in.
-_DLTensor = structure(data=int, device=int, rank_and_dtype=int, shape=int, strides=int, offset=int)
-_DLTENSOR_FROM_OBJECT = 5
+from normkit._cpu.simd.words import Record, read, structure, symbol
+from normkit._native import layouts, shortcut
+from normkit._native.objects import OBJECT, ObjectRecord, PythonObject, api, forever
 
 # A view of freed memory has its offset for an address. Real addresses are seldom this low.
 _MOST_OFFSET = 2**36
@@ -43,29 +40,67 @@ _Tensors = structure(
     requires_grad=object,
     storage_offset=object,
 )
+_tensor_types: set[type] = set()
 _tensors = forever(_Tensors())
 binding.add_symbol("normkit_tensors", ctypes.addressof(_tensors))
 
 
-def function_table(capsule: Any, name: bytes | None) -> Any:
-    """The addresses in a library's C API."""
-    table = ctypes.POINTER(ctypes.c_int64)
-    return python_function("PyCapsule_GetPointer", table, ctypes.py_object, ctypes.c_char_p)(
-        capsule, name
-    )
+def admit_tensors(tensor: Any, parameter: type, new_tensor: Callable[..., Any]) -> None:
+    """From now on, objects of exactly these types have a `plain_form`, and if possible a `View`."""
+    _tensor_types.update((tensor, parameter))
+    if shortcut.is_on() and (describe := layouts.tensor_describer(tensor, new_tensor)):
+        _tensors.describe, _tensors.is_negated = describe, tensor.is_neg
+        _tensors.requires_grad, _tensors.storage_offset = "requires_grad", tensor.storage_offset
+        _tensors.tensor, _tensors.parameter = id(tensor), id(parameter)
 
 
-def admit_tensors(tensor: Any, parameter: type) -> None:
-    """From now on, objects of exactly these two types have a `View`."""
-    exchange = function_table(tensor.__dlpack_c_exchange_api__, b"dlpack_exchange_api")
-    _tensors.describe, _tensors.is_negated = exchange[_DLTENSOR_FROM_OBJECT], tensor.is_neg
-    _tensors.requires_grad, _tensors.storage_offset = "requires_grad", tensor.storage_offset
-    _tensors.tensor, _tensors.parameter = id(tensor), id(parameter)
+def plain_form(array: Any) -> Hashable | None:
+    """All that an exact `View` tells but the address, without the shortcut."""
+    if type(array) is np.ndarray:
+        return array.shape, array.strides, array.dtype, array.flags.aligned, array.flags.writeable
+    with suppress(RuntimeError):  # it has no storage or no strides
+        if type(array) in _tensor_types:
+            freed = array.data_ptr() <= array.storage_offset() * array.element_size()
+            flags = array.is_neg(), array.requires_grad, freed
+            return array.shape, array.stride(), array.dtype, array.device, flags
+    return None
+
+
+@forever
+def _plain_address(array: Any) -> int:
+    return array.ctypes.data if isinstance(array, np.ndarray) else array.data_ptr()
+
+
+binding.add_symbol("normkit_plain_address", id(_plain_address))
+
+
+class Buffer(types.CPointer):
+    """The type of an `@njit` function's argument for which Python passes an array or a tensor."""
+
+    def __init__(self, dtype: types.Type) -> None:
+        super().__init__(dtype)
+        self.viewed = shortcut.is_on()
+        self.name += " viewed" * self.viewed  # which names the cache file
+
+
+register_model(Buffer)(models.PointerModel)
+
+
+@unbox(Buffer)
+def _unbox_buffer(kind: Buffer, item: Any, c: Any) -> NativeValue:
+    with emitting(c.builder):
+        array = PythonObject.of(item)
+        address = Cell(View(array).data if kind.viewed else 0)
+        with when(address.value == 0):
+            number = PythonObject(symbol("normkit_plain_address"))(array).or_raise()
+            address.value = number.to_integer()
+            number.release()
+        return NativeValue(c.builder.inttoptr(address.value.ir, c.context.get_value_type(kind)))
 
 
 def data_of(array: PythonObject) -> Value:
     """Of what is known to be a NumPy array."""
-    return read(array.address, _DATA)
+    return read(array.address, layouts.DATA)
 
 
 def _is_true(answer: PythonObject) -> Value:
@@ -84,7 +119,7 @@ def _lacks_memory(tensor: PythonObject, own: Record, tensors: Record) -> Value:
 
 
 class View:
-    """An array's address and form. They mean nothing unless `found`.
+    """An array's address and form. They are all 0 unless `found`.
 
     `traits` is one word for the library, dtype, device and flags. It is complete only with
     `exact`, which takes calls into PyTorch.
@@ -92,7 +127,7 @@ class View:
 
     def __init__(self, array: PythonObject, exact: bool = False) -> None:
         self._fields = [Cell(0) for _ in range(5)]
-        tensors = Record(_Tensors, symbol("normkit_tensors"))
+        tensors = ObjectRecord(_Tensors, symbol("normkit_tensors"))
         for of_numpy in either(array.is_exactly(np.ndarray)):
             if of_numpy:
                 self._read_numpy(array.address)
@@ -105,20 +140,21 @@ class View:
         self.found = self.traits != 0
 
     def _read_numpy(self, array: Value) -> None:
-        data, shape, strides = (read(array, field) for field in (_DATA, _SHAPE, _STRIDES))
-        flags = read(array, _FLAGS) & (ALIGNED | WRITEABLE)
-        traits = read(read(array, _DTYPE), _TYPE_AND_BYTE_ORDER) | flags << 48
-        self._fill(data, read(array, _RANK).to(I32).to(I64), shape, strides, traits)
+        data, shape, strides = (
+            read(array, n) for n in (layouts.DATA, layouts.SHAPE, layouts.STRIDES)
+        )
+        flags = read(array, layouts.FLAGS) & (layouts.ALIGNED | layouts.WRITEABLE)
+        traits = read(read(array, layouts.DTYPE), layouts.TYPE_AND_BYTE_ORDER) | flags << 48
+        self._fill(data, read(array, layouts.RANK).to(I32).to(I64), shape, strides, traits)
 
     def _read_tensor(self, tensor: PythonObject, tensors: Record, exact: bool) -> None:
         flags = constant(16)  # no NumPy array has it
         if exact:
             flags |= _is_true(tensors.is_negated(tensor)) << 1
             flags |= _is_true(api("PyObject_GetAttr", OBJECT, tensor, tensors.requires_grad))
-        address = stack(len(_DLTensor._fields_))
-        for described in either(api(tensors.describe, I32, tensor, address) == 0):
+        own = Record.local(layouts.DLTensor)
+        for described in either(api(tensors.describe, I32, tensor, own.address) == 0):
             if described:
-                own = Record(_DLTensor, address)
                 device = own.device.to(I8).to(I64) | (own.device >> 32).to(I16).to(I64) << 8
                 if exact:
                     flags |= _lacks_memory(tensor, own, tensors) << 3

@@ -1,133 +1,114 @@
-"""C's structs, pointers and atomics for Numba, and the structs of XLA's FFI.
+"""The structs of XLA's FFI, and the check that the installed XLA has them.
 
-The structs are the leading fields of those in `xla/ffi/api/c_api.h`, XLA's stable binary interface.
-Every address is an int64.
+They are the leading fields of those in `xla/ffi/api/c_api.h`, XLA's stable binary interface.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import ctypes
+import re
+from collections.abc import Iterator
+from ctypes import c_int32
+from pathlib import Path
 from typing import Any
 
-import numpy as np
-from llvmlite import binding, ir
-from numba import extending, types
-from numba.core import cgutils
+from normkit._cpu.simd.vector import I64, Value, when
+from normkit._cpu.simd.words import Record, c_call, structure
 
-_I64 = ir.IntType(64)
-# Compiled code calls these with values, which Numba's type hints do not describe.
-intrinsic: Any = extending.intrinsic
-_external: Any = types.ExternalFunction
-
-
-def struct(fields: str) -> np.dtype:
-    """A C struct of int64s, and of int32s where a name ends in `:i4`."""
-    pairs = [field.partition(":") for field in fields.split()]
-    return np.dtype([(name, kind or "i8") for name, _, kind in pairs], align=True)
-
-
-API_VERSION = 0, 3
+MAJOR, MINOR = 0, 3
 METADATA_EXTENSION, FAILED_PRECONDITION = 1, 9
-API = struct(
-    "size extension version_size version_extension major:i4 minor:i4 internal error_create "
-    "error_message error_destroy handler_register stream_get type_register context_get state_set "
-    "state_get memory_allocate memory_free pool_schedule pool_threads"
+_declared: dict[str, Any] = {}
+
+
+def _struct(name: str, /, **fields: Any) -> Any:
+    return _declared.setdefault(f"XLA_FFI_{name}", structure(**fields))
+
+
+_SIZED = {"size": int, "extension": int}
+_FUNCTIONS = (
+    "error_create error_message error_destroy handler_register stream_get type_register "
+    "context_get state_set state_get memory_allocate memory_free pool_schedule pool_threads"
 )
-CALL_FRAME = struct(
-    "size extension api context stage:i4 "
-    "args_size args_extension arg_count arg_types args "
-    "rets_size rets_extension ret_count ret_types rets "
-    "attrs_size attrs_extension attr_count attr_types attr_names attrs"
+Version = _struct("Api_Version", **_SIZED, major=c_int32, minor=c_int32)
+Api = _struct(
+    "Api", **_SIZED, version=Version, internal=int, **dict.fromkeys(_FUNCTIONS.split(), int)
 )
-EXTENSION = struct("size type:i4 next metadata")
-METADATA = struct("size version_size version_extension major:i4 minor:i4 traits:i4 state_type")
-BUFFER = struct("size extension dtype:i4 data")
-SCALAR = struct("dtype:i4 value")
-
-# What compiled code needs to know of this process. Code from the disk cache finds it by name.
-BUCKETS = 1024
-PROCESS = np.dtype(
-    [("launches", "i8", BUCKETS), ("helper", "i8"), ("message", "i8"), ("floats", "i8", 8)]
+CallFrame = _struct(
+    "CallFrame",
+    **_SIZED,
+    api=int,
+    context=int,
+    stage=c_int32,
+    operands=_struct("Args", **_SIZED, count=int, types=int, items=int),
+    results=_struct("Rets", **_SIZED, count=int, types=int, items=int),
+    attributes=_struct("Attrs", **_SIZED, count=int, types=int, names=int, items=int),
 )
-process = np.zeros((), PROCESS)
-_PROCESS_SYMBOL = "normkit_xla_process"
-binding.add_symbol(_PROCESS_SYMBOL, process.ctypes.data)
-
-malloc = _external("malloc", types.int64(types.int64))
-free = _external("free", types.void(types.int64))
-madvise = _external("madvise", types.int32(types.int64, types.int64, types.int32))
-fegetenv = _external("fegetenv", types.int32(types.int64))
-fesetenv = _external("fesetenv", types.int32(types.int64))
-
-
-def _emits(result: Any, *arguments: Any) -> Callable[[Any], Any]:
-    """An intrinsic's signature and code, from `function(emit, kind of result, *values)`."""
-
-    def typed(function: Callable[..., Any]) -> Any:
-        def generate(context: Any, emit: ir.IRBuilder, signature: Any, values: Any) -> Any:
-            return function(emit, context.get_value_type(result), *values)
-
-        return result(*arguments), generate
-
-    return typed
+Extension = _struct("Extension_Base", size=int, type=c_int32, next=int)
+MetadataExtension = _struct("Metadata_Extension", base=Extension, metadata=int)
+Metadata = _struct(
+    "Metadata", size=int, version=Version, traits=c_int32, state=_struct("TypeId", id=int)
+)
+Buffer = _struct("Buffer", **_SIZED, dtype=c_int32, data=int)
+Scalar = _struct("Scalar", dtype=c_int32, value=int)
+_ARGUMENTS = {
+    "error_create": _struct("Error_Create_Args", **_SIZED, message=int, code=c_int32),
+    "error_destroy": _struct("Error_Destroy_Args", **_SIZED, error=int),
+    "pool_schedule": _struct("ThreadPool_Schedule_Args", **_SIZED, context=int, task=int, data=int),
+    "pool_threads": _struct("ThreadPool_NumThreads_Args", **_SIZED, context=int, count=int),
+}
 
 
-@intrinsic
-def process_address(typing_context: Any) -> Any:
-    def declare(emit: ir.IRBuilder, kind: ir.Type) -> ir.Value:
-        known = emit.module.globals.get(_PROCESS_SYMBOL)
-        return emit.ptrtoint(known or ir.GlobalVariable(emit.module, _I64, _PROCESS_SYMBOL), kind)
-
-    return _emits(types.int64)(declare)
-
-
-@intrinsic
-def view(typing_context: Any, address: Any, dtype: Any) -> Any:
-    """The struct at an address."""
-    return _emits(dtype.dtype, types.int64, dtype)(
-        lambda emit, kind, at, _: emit.inttoptr(at, kind)
-    )
+def request(frame: Record, function: str, **fields: Any) -> Value:
+    """Vector code that calls a function of XLA's API. It gives an error's address, or 0."""
+    arguments = Record.local(_ARGUMENTS[function])
+    arguments.size, arguments.extension = ctypes.sizeof(_ARGUMENTS[function]), 0
+    for name, value in fields.items():
+        setattr(arguments, name, value)
+    return c_call(getattr(Record(Api, frame.api), function), I64, arguments.address)
 
 
-@intrinsic
-def words(typing_context: Any, address: Any) -> Any:
-    """The int64s at an address."""
-    pointer = types.CPointer(types.int64)
-    return _emits(pointer, types.int64)(lambda emit, kind, at: emit.inttoptr(at, kind))
+def succeeds(frame: Record, function: str, **fields: Any) -> Value:
+    error = request(frame, function, context=frame.context, **fields)
+    with when(error != 0):
+        request(frame, "error_destroy", error=error)
+    return error == 0
 
 
-@intrinsic(prefer_literal=True)
-def stack(typing_context: Any, count: Any) -> Any:
-    """The address of `count` int64s that live until the calling function returns."""
-    return _emits(types.int64, count)(
-        lambda emit, kind, _: emit.ptrtoint(
-            cgutils.alloca_once(emit, kind, count.literal_value), kind
+def verify(include: Path) -> None:
+    """Raise unless the header that came with XLA's library agrees with the structs above.
+
+    At run time it would be too late: even to report an error takes these structs.
+    """
+    path = include / "xla/ffi/api/c_api.h"
+    if difference := _difference(path.read_text("utf-8")) if path.exists() else "it is missing":
+        raise RuntimeError(
+            f"normkit cannot run on this jaxlib's CPU client. See {path}: {difference}. Expected "
+            f"version {MAJOR}.{MINOR} of XLA's FFI, as in jaxlib 0.10, or a compatible one."
         )
-    )
 
 
-@intrinsic
-def call(typing_context: Any, address: Any, arguments: Any) -> Any:
-    """Call a C function on a tuple of int64s. The result means nothing if it has none."""
+def _difference(header: str) -> str | None:
+    """Fields count by their widths, as a compatible version may rename them or add some."""
+    header = re.sub(r"//.*", "", header)
+    if not re.search(rf"#define XLA_FFI_API_MAJOR {MAJOR}\s", header):
+        return "its major version differs"
+    bodies = dict(re.findall(r"struct (\w+) \{([^}]*)\}", header))
 
-    def generate(emit: ir.IRBuilder, kind: ir.Type, at: ir.Value, values: ir.Value) -> ir.Value:
-        function = ir.FunctionType(kind, [kind] * len(arguments)).as_pointer()
-        return emit.call(emit.inttoptr(at, function), cgutils.unpack_tuple(emit, values))
+    def theirs(name: str) -> Iterator[Any]:
+        for field in bodies.get(name, "").split(";")[:-1]:
+            kind = field.split()[0]
+            if re.search(r"\*|_FIELD\(|size_t|int64_t", field):
+                yield 8
+            else:
+                yield list(theirs(kind)) if kind in bodies else 4  # an int or an enum
 
-    return _emits(types.int64, types.int64, types.UniTuple(types.int64, len(arguments)))(generate)
+    for name, struct in _declared.items():
+        ours = list(_widths(struct))
+        if list(theirs(name))[: len(ours)] != ours:
+            return f"{name} has other fields"
+    return None
 
 
-@intrinsic
-def fetch_add(typing_context: Any, address: Any, step: Any) -> Any:
-    def generate(emit: ir.IRBuilder, kind: ir.Type, at: ir.Value, step: ir.Value) -> ir.Value:
-        return emit.atomic_rmw("add", emit.inttoptr(at, kind.as_pointer()), step, "acq_rel")
-
-    return _emits(types.int64, types.int64, types.int64)(generate)
-
-
-@intrinsic
-def acquire(typing_context: Any, address: Any) -> Any:
-    """The int64 at an address, as another thread last left it."""
-    return _emits(types.int64, types.int64)(
-        lambda emit, kind, at: emit.load_atomic(emit.inttoptr(at, kind.as_pointer()), "acquire", 8)
-    )
+def _widths(kind: Any) -> Iterator[Any]:
+    for _, field in kind._fields_:
+        yield list(_widths(field)) if hasattr(field, "_fields_") else ctypes.sizeof(field)

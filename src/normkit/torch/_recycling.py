@@ -22,6 +22,11 @@ _CPU = torch.device("cpu")
 _empty_strided_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 
 
+def bare_tensor(shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
+    """Of float32 on the CPU, whatever mode or transform is active."""
+    return _empty_strided_cpu(shape, strides, torch.float32)
+
+
 def allocator(
     shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
 ) -> Callable[[], Tensor]:

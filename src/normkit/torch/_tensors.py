@@ -24,7 +24,7 @@ TORCH_DTYPES = {
     for dtype in (*map(float_dtype, FLOAT_NAMES), *_WHOLE, np.dtype(bool))
 }
 NUMPY_DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
-admit_tensors(Tensor, torch.nn.Parameter)
+admit_tensors(Tensor, torch.nn.Parameter, _recycling.bare_tensor)
 
 
 def check_tensor(name: str, value: Any, device: torch.device | None = None) -> None:

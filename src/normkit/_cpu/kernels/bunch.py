@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 from normkit._cpu.kernels.formulas import Run, Statistic, worth_streaming
 from normkit._cpu.kernels.job import Job
 from normkit._cpu.kernels.sums import Term, sum_runs
-from normkit._cpu.schedule.settings import bunch_size
+from normkit._cpu.schedule.settings import Masking, bunch_size
 from normkit._cpu.simd.machine import LANES, LINE
 from normkit._cpu.simd.memory import Pointer, Table
 from normkit._cpu.simd.vector import (
@@ -136,7 +136,7 @@ def bunch_numbers(
     size = size or bunch_size(job.variant.compute, job.variant.forward)
     if bunched is None or size == 1:
         yield from ((number, 1) for number in loop(start, stop))
-    elif job.variant.mask != "runs":
+    elif job.variant.mask != Masking.RUNS:
         rest = where((bunched != 0) & (stop > start), stop - (stop - start) % size, start)
         yield from ((number, size) for number in loop(start, rest, size))
         yield from ((number, 1) for number in loop(rest, stop))

@@ -17,7 +17,7 @@ from normkit._cpu.kernels.job import Job
 from normkit._cpu.kernels.settle import SAMPLE
 from normkit._cpu.kernels.sums import Term, plus, sum_runs
 from normkit._cpu.kernels.unit import Unit
-from normkit._cpu.schedule.settings import CHAIN, SAMPLES
+from normkit._cpu.schedule.settings import CHAIN, SAMPLES, Masking
 from normkit._cpu.simd.machine import LANES
 from normkit._cpu.simd.memory import Table
 from normkit._cpu.simd.vector import (
@@ -47,7 +47,7 @@ class Columns(ChannelUnit):
 
     def prepare(self) -> None:
         job, bits = self.job, self.lanes.row(MASK_BIT)
-        if job.variant.mask != "switches":
+        if job.variant.mask != Masking.SWITCHES:
             return
         period, reciprocal = (
             job.mask_period.to(I32),
@@ -138,12 +138,12 @@ class Columns(ChannelUnit):
             job,
             (self.example + example) * job.outer * row_length + column,
             (self.example + example) * job.mask_batch
-            + column * int(job.variant.mask == "elements"),
+            + column * int(job.variant.mask == Masking.ELEMENTS),
         )
 
         def locate(row: Value, folded: Value) -> tuple[Run, None]:
             run = origin.shifted(row * step * row_length, row * step * job.mask_outer)
-            if job.variant.mask == "switches":
+            if job.variant.mask == Masking.SWITCHES:
                 switches = (folded - 1) * job.mask_outer + job.mask_period
                 run = SwitchedRun(run, switches, self.lanes.row(MASK_BIT))
             return run, None

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from normkit._cpu.kernels.job import Job
 from normkit._cpu.kernels.sums import Term
-from normkit._cpu.schedule.settings import LONG_STREAM, STRIPES, SWITCHES, TABLE_ROWS
+from normkit._cpu.schedule.settings import LONG_STREAM, STRIPES, SWITCHES, TABLE_ROWS, Masking
 from normkit._cpu.simd.machine import LANES, LINE
 from normkit._cpu.simd.memory import Pointer, Table
 from normkit._cpu.simd.vector import (
@@ -70,8 +70,11 @@ class Run:
 
     def __init__(self, job: Job, start: Value, mask_start: Value | None) -> None:
         """Without a `mask_start`, the mask is left to the caller."""
-        kind = "none" if mask_start is None else job.variant.mask
-        self.masks_elements, self.may_be_hidden = kind in ("elements", "switches"), kind == "runs"
+        kind = Masking.NONE if mask_start is None else job.variant.mask
+        self.masks_elements, self.may_be_hidden = (
+            kind in (Masking.ELEMENTS, Masking.SWITCHES),
+            kind == Masking.RUNS,
+        )
         self.job, self.start, self.mask_start = (
             job,
             start,
@@ -142,7 +145,7 @@ class Run:
 
     @property
     def streamed(self) -> Value:
-        """Whether it is in the share of the result that the cache has no room for."""
+        """Whether it is in the stripes of the result that the cache has no room for."""
         return (self.result.address >> _STRIPE_BITS) % STRIPES >= self.job.cached_stripes
 
     def clear(self, length: Value) -> None:
@@ -199,7 +202,7 @@ class AddedRun(Run):
         super().__init__(job, start, mask_start)
         self.column = column
         self._recomputes = job.variant.streams_total
-        self.key = dropout.scramble(job.seed_key + row)
+        self.key = dropout.row_key(job.seed, row)
 
     def to_sum(self, at: Lanes) -> Value:
         residual = (self.job.residual + self.start)[at]

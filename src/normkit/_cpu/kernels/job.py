@@ -19,26 +19,26 @@ from numba.extending import (
     register_model,
 )
 
-from normkit._core.backend import FLOAT64
-from normkit._core.operands import BACKWARD, FORWARD, names
+from normkit._core.operands import BACKWARD, FORWARD, Operand, names
 from normkit._cpu.schedule.settings import Settings, Variant
 from normkit._cpu.simd.memory import BYTE, Pointer, stored_kind
 from normkit._cpu.simd.vector import F64, I64, Value, builder, emitting, when
-from normkit._math import dropout
-from normkit._native.objects import word
+from normkit._cpu.simd.words import word
 
-SETTINGS = {field.name: field.type == "float" for field in fields(Settings)}
-# `team` is the address of the function that runs tasks on `threads` threads, out of a pool of
+_SETTINGS = {field.name: field.type == "float" for field in fields(Settings)}
+# `team` is the address of the function that runs tasks on `threads` threads, out of a `pool` of
 # `cap`. They share out each unit's parts if `split`, and else the units.
-CALL = ("ones", "zeros", "scratch", "seed", "team", "threads", "split", "cap")
-STACK_SCRATCH = 32 * 1024
-BUFFERS = {True: names(FORWARD), False: names(BACKWARD)}
-_LIKE_X = ("x", "residual", "y", "total", "dy", "dtotal", "dx", "dresidual")
-_PACKED = np.dtype([(name, "f8" if is_float else "i8") for name, is_float in SETTINGS.items()])
+_CALL = ("ones", "zeros", "scratch", "seed", "team", "pool", "threads", "split", "cap")
+# The number of each word of the head. The addresses of the variant's operands follow it.
+HEAD = {name: number for number, name in enumerate((*_SETTINGS, *_CALL))}
+MOST_BUFFERS = max(len(FORWARD), len(BACKWARD))
+_PACKED = np.dtype([(name, "f8" if _SETTINGS.get(name) else "i8") for name in HEAD])
 
 
-def pack(settings: Settings) -> np.ndarray:
-    return np.array(attrgetter(*SETTINGS)(settings), _PACKED)
+def pack_head(settings: Settings, **call: int) -> bytes:
+    """Words that `call` leaves out are 0."""
+    words = *attrgetter(*_SETTINGS)(settings), *(call.get(name, 0) for name in _CALL)
+    return np.array(words, _PACKED).tobytes()
 
 
 class JobType(types.Type):
@@ -50,7 +50,7 @@ class JobType(types.Type):
 
     @property
     def names(self) -> list[str]:
-        return [*SETTINGS, *CALL, *BUFFERS[self.variant.forward]]
+        return [*HEAD, *names(self.variant.operands)]
 
 
 register_model(JobType)(
@@ -95,19 +95,22 @@ class Job:
         return Value(builder().load(self._place(name)))
 
     def _read(self, name: str) -> Any:
-        if name == "seed_key":
-            return dropout.scramble(self._read("seed"))
         if name == "size":  # of a statistic without a mask
             return (self._word("outer") * self._word("depth") * self._word("inner")).to(F64)
-        if name == "share":
+        if name == "reciprocal_size":
             return 1 / self._read("size")
         raw = self._word(name)
-        if name in _LIKE_X:
-            return Pointer.at(raw, self.variant.dtype, self.real)
-        dtypes = {"mask": BYTE, "stats": self.variant.compute}
-        if name in (*dtypes, "mean_rest", "moments", "means"):
-            return Pointer.at(raw, dtypes.get(name, FLOAT64))
-        return raw.view(F64) if SETTINGS.get(name) else raw
+        if name in HEAD:
+            return raw.view(F64) if _SETTINGS.get(name) else raw
+        return self._buffer(self.variant.operands[self._names.index(name) - len(HEAD)], raw)
+
+    def _buffer(self, operand: Operand, address: Value) -> Pointer | Value:
+        """The bare address if its dtype is a setting, for `memory.typed`."""
+        rule = operand.dtype_rule
+        if isinstance(rule, np.dtype):
+            return Pointer.at(address, BYTE if rule.kind == "b" else rule)
+        dtype = {"dtype": self.variant.dtype, "compute": self.variant.compute}.get(rule)
+        return address if dtype is None else Pointer.at(address, dtype, self.real)
 
 
 @infer_getattr

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from normkit._core.backend import FLOAT64, FLOAT_NAMES
 from normkit._cpu.kernels.job import Job
 from normkit._cpu.kernels.sums import Totals, sum_in_order, sum_neighbours, sum_slices
-from normkit._cpu.runtime.team import share
-from normkit._cpu.schedule.settings import BLOCK
+from normkit._cpu.kernels.tasks import run_tasks
+from normkit._cpu.schedule.settings import BLOCK, Family
 from normkit._cpu.simd.machine import LANES, LINE
 from normkit._cpu.simd.memory import Pointer, typed
 from normkit._cpu.simd.vector import (
@@ -122,7 +122,7 @@ def finish(job: Job) -> None:
     slices = job.slots * where(job.block_units > 0, job.slot_tasks, 1)
     threads = where(slices * job.slot_pitch > 32 * _CHUNK, job.threads, 1)
     chunk = minimum((job.channels // threads + 2 * LANES) & -(2 * LANES), _CHUNK)
-    share(job, threads, (job.channels + chunk - 1) // chunk, _finish_chunk, chunk)
+    run_tasks(job, threads, (job.channels + chunk - 1) // chunk, _finish_chunk, chunk)
 
 
 def _finish_chunk(job: Job, number: Value, thread: Value, chunk: Value) -> None:
@@ -151,7 +151,7 @@ def _merged(job: Job, field: Value, start: Value, length: Value) -> Iterator[tup
             repeats = totals.sums + index * job.repeats
             yield Lanes(index, width=1), sum_neighbours(repeats, job.repeats, job.real)
         return
-    for kept in either(job.block_units > 0) if job.variant.family == "rows" else [False]:
+    for kept in either(job.block_units > 0) if job.variant.family == Family.ROWS else [False]:
         if kept:
             yield from _merged_blocks(job, field, start, length)
         else:

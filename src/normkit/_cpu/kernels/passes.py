@@ -11,19 +11,20 @@ from normkit._cpu.kernels.job import Job, kernel_body
 from normkit._cpu.kernels.planes import Planes
 from normkit._cpu.kernels.rows import Rows
 from normkit._cpu.kernels.settle import ATTEMPTS, SAMPLE
+from normkit._cpu.kernels.tasks import run_tasks
 from normkit._cpu.kernels.transposed import Transposed
 from normkit._cpu.kernels.unit import Unit
-from normkit._cpu.runtime.rescue import HUGE, TINY
-from normkit._cpu.runtime.team import share
+from normkit._cpu.schedule.settings import Family
 from normkit._cpu.simd.memory import fence
 from normkit._cpu.simd.vector import Cell, Value, loop, minimum, repeat, when, where
 
-_FAMILIES: dict[str, Callable[..., Unit]] = {
-    "rows": Rows,
-    "planes": Planes,
-    "columns": Columns,
-    "across": Across,
-    "transposed": Transposed,
+HUGE, TINY = 1, 2  # the bits that backward returns where dy * weight nears the float range's ends
+_FAMILIES: dict[Family, Callable[..., Unit]] = {
+    Family.ROWS: Rows,
+    Family.PLANES: Planes,
+    Family.COLUMNS: Columns,
+    Family.ACROSS: Across,
+    Family.TRANSPOSED: Transposed,
 }
 
 
@@ -40,7 +41,7 @@ def backward(job: Any) -> int:
 @kernel_body
 def _forward(job: Job) -> None:
     parameters.convert(job)
-    share(job, where(job.split != 0, 1, job.threads), job.units, _forward_unit)
+    run_tasks(job, where(job.split != 0, 1, job.threads), job.units, _forward_unit)
     if job.variant.streams:
         fence()
 
@@ -48,7 +49,9 @@ def _forward(job: Job) -> None:
 @kernel_body
 def _backward(job: Job) -> None:
     parameters.convert(job)
-    share(job, where(job.split != 0, 1, job.threads), job.slots * job.slot_tasks, _backward_units)
+    run_tasks(
+        job, where(job.split != 0, 1, job.threads), job.slots * job.slot_tasks, _backward_units
+    )
     with when(parameters.wanted(job)):
         parameters.finish(job)
     if job.variant.streams:

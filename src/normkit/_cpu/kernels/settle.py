@@ -9,6 +9,7 @@ import numpy as np
 
 from normkit._cpu.kernels.formulas import COUNT, OFFSET, PIVOT, RSTD, SCALE
 from normkit._cpu.kernels.job import Job
+from normkit._cpu.schedule.settings import Family, Masking
 from normkit._cpu.simd.memory import Table
 from normkit._cpu.simd.vector import (
     F32,
@@ -53,9 +54,11 @@ class _Found(NamedTuple):
         return self.square < math.inf
 
 
-def share_of(job: Job, count: Value) -> Value:
-    """Of one element in a mean. Without a mask it takes no division."""
-    return job.share if job.variant.mask == "none" else 1 / where(count > 0, count, 1)
+def reciprocal_of(job: Job, count: Value) -> Value:
+    """What turns a sum into a mean. Without a mask it takes no division."""
+    return (
+        job.reciprocal_size if job.variant.mask == Masking.NONE else 1 / where(count > 0, count, 1)
+    )
 
 
 def settle(job: Job, table: Table, sums: Table, at: Lanes, attempt: Value) -> Value:
@@ -69,16 +72,16 @@ def settle(job: Job, table: Table, sums: Table, at: Lanes, attempt: Value) -> Va
     for sampled in either(again.value):
         if sampled:
             # Only these families sample all elements.
-            whole = job.variant.family in ("rows", "transposed")
-            mean = sums.row(0)[at] * (share_of(job, count) if whole else 1 / count)
+            whole = job.variant.family in (Family.ROWS, Family.TRANSPOSED)
+            mean = sums.row(0)[at] * (reciprocal_of(job, count) if whole else 1 / count)
             table.row(PIVOT)[at.whole] = where(abs(mean) < math.inf, mean, 0)
             continue
-        share = share_of(job, count)
-        rest = where(job.center != 0, sums.row(0)[at] * share, 0)
-        scale, square = table.row(SCALE)[at].to(F64), sums.row(1)[at] * share
+        reciprocal = reciprocal_of(job, count)
+        rest = where(job.center != 0, sums.row(0)[at] * reciprocal, 0)
+        scale, square = table.row(SCALE)[at].to(F64), sums.row(1)[at] * reciprocal
         var = square - rest * rest
         var = where(var < 0, 0, var)
-        in_a_tree = (job.size <= _SHORT) & (job.variant.family in ("rows", "planes"))
+        in_a_tree = (job.size <= _SHORT) & (job.variant.family in (Family.ROWS, Family.PLANES))
         far = where(in_a_tree, constant(1, F64), 2) * rest * rest >= var
         found = _Found(count, rest, square, var, var + job.eps * scale * scale, far)
         plain = found.finite & ~found.far & (found.spread >= _RANGES[job.real].tiny) & (scale == 1)

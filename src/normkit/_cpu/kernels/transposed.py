@@ -17,7 +17,7 @@ from normkit._cpu.kernels.formulas import AddedRun, Run, Statistic
 from normkit._cpu.kernels.job import Job
 from normkit._cpu.kernels.sums import Term, sum_vectors
 from normkit._cpu.kernels.unit import Unit
-from normkit._cpu.schedule.settings import BLOCK, CHAIN
+from normkit._cpu.schedule.settings import BLOCK, CHAIN, Masking
 from normkit._cpu.simd.machine import LANES
 from normkit._cpu.simd.memory import BYTE, Pointer, Table
 from normkit._cpu.simd.vector import (
@@ -47,7 +47,7 @@ class _Element(Run):
 
     def __init__(self, job: Job, x: Pointer, dy: Pointer, mask: Pointer) -> None:
         self.job, self.x, self.dy, self.mask = job, x, dy, mask
-        self.masks_elements = job.variant.mask != "none"
+        self.masks_elements = job.variant.mask != Masking.NONE
 
 
 class _Group:
@@ -85,7 +85,7 @@ class Transposed(Unit):
         self.first = constant(0)
         self._channel = self.group * job.group_channels
         self._channels = (self.groups - 1) * job.group_channels + job.pieces
-        self._length = job.outer * self.groups * job.depth * job.inner  # of an example's share
+        self._length = job.outer * self.groups * job.depth * job.inner  # of each example
 
     def each_part(self, step: str, parts: Value, *values: Value, backwards: bool = False) -> None:
         getattr(self, step)(constant(0), *values)
@@ -110,12 +110,12 @@ class Transposed(Unit):
         else:
             self._copy_in(_X, lambda run, at: run.x[at])
             self._copy_in(_DY, lambda run, at: run.dy[at])
-        if self.job.variant.mask != "none":
+        if self.job.variant.mask != Masking.NONE:
             self._copy_mask()
 
     def measure(self, part: Value, attempt: Value) -> None:
         job = self.job
-        fields, length = 2 + (job.variant.mask != "none"), job.piece_length * job.join
+        fields, length = 2 + (job.variant.mask != Masking.NONE), job.piece_length * job.join
         for group in self._groups(0, self.groups):
             piece_sums = partial(group.sum_piece, Run.deviation_terms, fields, length)
             # The pieces are chains already, and two whole ones would use up y's bound.
@@ -134,7 +134,7 @@ class Transposed(Unit):
             for field, value in enumerate(sums):
                 self.chains.row(field)[Lanes((group.channel + piece) * LANES)] += value
             weight = self._parameter(self.weight, group, piece)
-            if job.variant.mask == "none":
+            if job.variant.mask == Masking.NONE:
                 return [(value, weight) for value in sums]
             return [(value, where(value != 0, weight, 0)) for value in sums]  # it may be NaN
 
@@ -203,7 +203,7 @@ class Transposed(Unit):
                 flat.row(lane)[_FOUR] = shuffle(row, row, range(first, first + 4))
         for bunch in self._bunches():
             bunch.write(lambda run, at, value: value, self._flat(self._length).row(bunch.first))
-        if job.variant.mask == "runs":  # the total and its gradient were written as if valid
+        if job.variant.mask == Masking.RUNS:  # the total and its gradient were written as if valid
             for example in loop(self.example, self.example + self.examples):
                 run = Run(job, example * self._length, example * job.mask_batch)
                 with when(run.skipped):
@@ -252,9 +252,9 @@ class Transposed(Unit):
         return Table(self.copy_of(_FLAT), where(self.job.spaced != 0, self.job.copy_length, length))
 
     def _bunches(self) -> Iterator[Bunch]:
-        """Each example's share in memory, or all at once if they adjoin and are treated alike."""
+        """Each example's elements, or all at once if they adjoin and are treated alike."""
         job = self.job
-        masked = job.variant.add and job.variant.mask == "elements"
+        masked = job.variant.add and job.variant.mask == Masking.ELEMENTS
         as_one = (job.tiles == 1) & (job.spaced == 0) & (not job.variant.drops)
         if masked:
             as_one &= job.mask_batch == self._length

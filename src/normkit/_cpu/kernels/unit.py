@@ -11,7 +11,7 @@ from normkit._cpu.kernels import parameters, settle
 from normkit._cpu.kernels.formulas import COUNT, MEAN_G, MEAN_GH, PIVOT, SCALE
 from normkit._cpu.kernels.job import Job
 from normkit._cpu.kernels.sums import Totals, sum_slices
-from normkit._cpu.runtime.team import share
+from normkit._cpu.kernels.tasks import run_tasks
 from normkit._cpu.simd.machine import LANES
 from normkit._cpu.simd.memory import Pointer, Table, typed
 from normkit._cpu.simd.vector import (
@@ -88,7 +88,7 @@ class Unit(ABC):
             getattr(type(self)(job, number, worker), step)(part, *rest)
 
         threads = where(self.job.split != 0, self.job.threads, 1)
-        share(
+        run_tasks(
             self.job, threads, parts, work, self.number, self.worker, *values, backwards=backwards
         )
 
@@ -180,10 +180,10 @@ class Unit(ABC):
 
     def average_gradients(self) -> None:
         for at in self.places():
-            share = settle.share_of(self.job, self.table.row(COUNT)[at].to(F64))
-            mean_g = where(self.job.center != 0, self.merged.row(0)[at] * share, 0)
+            reciprocal = settle.reciprocal_of(self.job, self.table.row(COUNT)[at].to(F64))
+            mean_g = where(self.job.center != 0, self.merged.row(0)[at] * reciprocal, 0)
             self.table.row(MEAN_G)[at.whole] = mean_g
-            self.table.row(MEAN_GH)[at.whole] = self.merged.row(1)[at] * share
+            self.table.row(MEAN_GH)[at.whole] = self.merged.row(1)[at] * reciprocal
 
     def slot(self, field: Any) -> Totals:
         """Where this unit adds to dbias (field 0) or dweight (field 1)."""

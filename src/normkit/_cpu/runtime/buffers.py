@@ -11,31 +11,26 @@ import itertools
 import math
 import sys
 import weakref
-from array import array
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy._core._multiarray_umath import _ARRAY_API
 
-from normkit._cpu.simd.vector import I32, Cell, repeat, when, where
+from normkit._cpu.simd.vector import Cell, repeat, when
+from normkit._native import layouts, shortcut
 from normkit._native.library import builtin
+from normkit._native.new_array import PAGE, array_maker
 from normkit._native.objects import OBJECT, Objects, PythonObject, api, known, leave
-from normkit._native.views import WRITEABLE, data_of, function_table
 
 _SMALLEST = 64 * 1024  # below this, malloc keeps freed memory itself
 MOST_BYTES = 2**30  # in blocks that are idle or will come back
 _MOST_BLOCKS = 512
 _ALWAYS_IDLE = 64 * 2**20
 _UNCHECKED = 4 * 2**20
-_PAGE = 4096
 _SIZE_BITS = 5  # sizes are rounded up by at most 1/16, so that similar shapes share blocks
 
-_NUMPY = function_table(_ARRAY_API, None)
-_NUMPY_FUNCTIONS = {"new_from_descr": _NUMPY[94], "set_base_object": _NUMPY[282]}
-_FREE_THREADED = "free-threading" in sys.version  # reference counts are then inexact
 _numbers = itertools.count()
 
 
@@ -91,17 +86,22 @@ def _bytes(tickets: list[_Ticket]) -> int:
 _pool = _Pool()
 
 
+def _recycles() -> bool:
+    """Only where a count of references is known to tell whether a block is idle."""
+    return shortcut.is_on() and not layouts.FREE_THREADED
+
+
 class Shelf:
     """The blocks of one kind and size. `take()` gives an idle one, or None."""
 
     def __init__(self, size: int) -> None:
         self.size = size
         self.tickets: list[_Ticket] = []
-        self.take = _take(tickets=self.tickets)
+        self.take = _take(tickets=self.tickets) if _recycles() else lambda: None
 
     def add(self, make: Callable[[], Any]) -> Any:
         """A new block, made once there is room for it."""
-        if self.size > MOST_BYTES or _FREE_THREADED:
+        if self.size > MOST_BYTES or not _recycles():
             return make()
         _pool.make_room(self.size)
         block = make()
@@ -141,44 +141,16 @@ def allocator(
     shape: tuple[int, ...], dtype: np.dtype, strides: tuple[int, ...]
 ) -> Callable[[], np.ndarray]:
     """A function that returns new dense arrays of this form."""
-    size, take, add = math.prod(shape) * dtype.itemsize, None, None
-    if size >= _SMALLEST:
-        step = 1 << size.bit_length() - _SIZE_BITS
-        source = shelf("numpy", -(-size // step) * step)
-        make = partial(np.empty, source.size + _PAGE, np.uint8)
-        take, add = source.take, partial(source.add, make)
-    elif list(strides) == sorted(strides, reverse=True) or size == 0:
-        strides = ()
-    sizes = {"shape": array("q", shape).tobytes(), "strides": array("q", strides).tobytes()}
-    return _new_array(dtype=dtype, take=take, add=add, **sizes, **_NUMPY_FUNCTIONS)
-
-
-@builtin(
-    dtype=object,
-    shape=object,
-    strides=object,  # empty for C order
-    take=object,  # None for an array that owns its memory
-    add=object,
-    new_from_descr=int,
-    set_base_object=int,
-)
-def _new_array(self: Any, arguments: Objects) -> PythonObject:
-    def new(data: Any, flags: int) -> PythonObject:
-        strides = where(self.strides.length == 0, 0, self.strides.contents)
-        form = self.dtype.owned(), self.shape.length >> 3, self.shape.contents, strides
-        return api(self.new_from_descr, OBJECT, known(np.ndarray), *form, data, flags, 0)
-
-    with when(self.take.is_(None)):
-        leave(new(0, 0))
-    taken = self.take().or_raise()  # any call fails at the recursion limit
-    found = Cell(taken.address)
-    with when(taken.is_(None)):
-        taken.release()
-        found.value = self.add().or_raise().address
-    block = PythonObject(found.value)
-    result = new((data_of(block) + _PAGE - 1) & -_PAGE, WRITEABLE).or_raise(block)
-    api(self.set_base_object, I32, result, block)  # it takes the reference, and cannot fail here
-    return result
+    if not shortcut.is_on():
+        return lambda: np.ndarray(shape, dtype, strides=strides if all(shape) else None)
+    size = math.prod(shape) * dtype.itemsize
+    if size < _SMALLEST:
+        in_c_order = list(strides) == sorted(strides, reverse=True) or size == 0
+        return array_maker(shape, dtype, () if in_c_order else strides)
+    step = 1 << size.bit_length() - _SIZE_BITS
+    source = shelf("numpy", -(-size // step) * step)
+    make = partial(np.empty, source.size + PAGE, np.uint8)
+    return array_maker(shape, dtype, strides, source.take, partial(source.add, make))
 
 
 def release_memory() -> int:

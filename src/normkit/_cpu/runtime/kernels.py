@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from time import perf_counter
 from typing import Any
 
 import numba
@@ -12,17 +13,20 @@ import numpy as np
 
 from normkit._core.arrays import Arrays
 from normkit._core.backend import Array, Problem
+from normkit._core.operands import names
 from normkit._cpu.kernels import passes
-from normkit._cpu.kernels.job import CALL, STACK_SCRATCH, JobType, pack
+from normkit._cpu.kernels.job import HEAD, MOST_BUFFERS, JobType, pack_head
 from normkit._cpu.runtime import buffers
-from normkit._cpu.runtime.launch import Team, launcher
+from normkit._cpu.runtime.builtin import STACK_SCRATCH, Setup, launcher
+from normkit._cpu.runtime.launch import launch_function
 from normkit._cpu.runtime.rescue import rescue
-from normkit._cpu.runtime.threads import THREADS
+from normkit._cpu.runtime.threads import THREADS, claim, learn
 from normkit._cpu.schedule.choose import schedule
 from normkit._cpu.schedule.cuts import SEGMENT
 from normkit._cpu.schedule.settings import Variant
 from normkit._cpu.schedule.sharing import Sharing, quickest
 from normkit._cpu.simd.memory import BYTE
+from normkit._native import shortcut
 from normkit._native.library import compiled_once, function_address
 from normkit._native.objects import forever
 
@@ -50,64 +54,87 @@ def stand_ins(dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
 
 
 class Pass:
-    """One direction of one problem."""
+    """One direction of one problem, on addresses."""
 
     def __init__(self, problem: Problem, forward: bool) -> None:
-        self._problem = problem
+        self.problem = problem
         self.variant, self._settings = schedule(problem, forward)
         self.kernel = _address(self.variant)
 
-    def job(self, cap: int, team: int) -> tuple[bytes, int]:
+    def sharing(self, cap: int) -> Sharing:
+        return quickest(self.problem, self.variant, self._settings, cap)
+
+    def head(self, cap: int, team: int) -> tuple[bytes, int]:
         """A job's words up to its buffers, and the bytes of scratch that it needs."""
-        settings, threads, split = shared = self._sharing(cap)
-        ones, zeros = (array.ctypes.data for array in stand_ins(self._problem.compute))
-        known = dict(ones=ones, zeros=zeros, team=team, threads=threads, split=split, cap=cap)
-        words = np.array([known.get(name, 0) for name in CALL], np.int64)
-        return pack(settings).tobytes() + words.tobytes(), shared.scratch_bytes
+        settings, threads, split = sharing = self.sharing(cap)
+        ones, zeros = (array.ctypes.data for array in stand_ins(self.problem.compute))
+        call = dict(ones=ones, zeros=zeros, team=team, threads=threads, split=split, cap=cap)
+        return pack_head(settings, **call), sharing.scratch_bytes
 
-    def team(self, cap: int) -> Team:
-        address = THREADS.team() if cap > 1 else 0
-        job, size = self.job(cap if address else 1, address)
-        return Team(job, None if size <= STACK_SCRATCH else buffers.allocator((size,), BYTE, (1,)))
+    def setup(self, cap: int) -> Setup:
+        team = THREADS.team() if cap > 1 else 0
+        head, size = self.head(cap if team else 1, team)
+        new_scratch = None if size <= STACK_SCRATCH else buffers.allocator((size,), BYTE, (1,))
+        return Setup(head, size, new_scratch)
 
-    def runner(self, limit: Callable[[], int] | None) -> Callable[..., None]:
-        """`Kernels.forward` or `Kernels.backward`."""
-        teams = None if self._sharing(2**30).threads == 1 else _Teams(self.team)
-        return self._launcher(teams=teams, limit=limit, on_alarm=self._on_alarm)
+    def run(self, setup: Setup, addresses: Sequence[int], seed: int) -> int:
+        """What the kernel returns."""
+        if len(addresses) != len(self.variant.operands):
+            expected = ", ".join(names(self.variant.operands))
+            raise TypeError(f"got {len(addresses)} buffers: expected {expected}")
+        scratch = setup.new_scratch() if setup.new_scratch else np.empty(setup.scratch_bytes, BYTE)
+        head, given = np.frombuffer(setup.head, BYTE), (ctypes.c_uint64 * MOST_BUFFERS)(*addresses)
+        places = head.ctypes.data, ctypes.addressof(given), seed, scratch.ctypes.data
+        return launch_function()(self.kernel, *places)
 
-    def _sharing(self, cap: int) -> Sharing:
-        return quickest(self._problem, self.variant, self._settings, cap)
+    def rescue(self, addresses: Sequence[int], seed: int, alarm: int) -> None:
+        rescue(self.problem, partial(self.run, self.setup(1), seed=seed), addresses, alarm)
+
+
+class _Launcher:
+    """`Kernels.forward` or `Kernels.backward`. It takes threads if that should pay."""
+
+    def __init__(self, own: Pass, limit: Callable[[], int] | None) -> None:
+        self._pass, self._limit, self._serial = own, limit, own.setup(1)
+        self._threaded = None if own.sharing(2**30).threads == 1 else _Setups(own.setup)
+        self._serial_seconds = own.problem.layout.size * _SLOWEST
+
+    def __call__(self, arrays: Arrays, buffers: tuple[Array, ...], seed: int) -> None:
+        setup, used, start = self._serial, None, perf_counter()
+        cap = min(THREADS.cap, self._limit()) if self._limit else THREADS.cap
+        if self._threaded is not None and cap > 1 and claim(THREADS, start, self._serial_seconds):
+            setup = self._threaded[cap]
+            used, start = memoryview(setup.head).cast("q")[HEAD["threads"]], perf_counter()
+        alarm = self._pass.run(setup, arrays.addresses(buffers), seed)
+        if self._threaded is not None:
+            self._serial_seconds = learn(THREADS, self._serial_seconds, start, perf_counter(), used)
+        if alarm:
+            self._on_alarm(arrays, buffers, seed, alarm)
 
     def _on_alarm(self, arrays: Arrays, buffers: tuple[Array, ...], seed: int, alarm: int) -> None:
-        self.rescue(arrays.addresses(buffers), seed, alarm)
+        self._pass.rescue(arrays.addresses(buffers), seed, alarm)
 
-    def rescue(self, addresses: tuple[Any, ...], seed: int, alarm: int) -> None:
-        run = self._launcher(teams=None, limit=None, on_alarm=lambda *a: a[-1])
-        rescue(self._problem, lambda scaled: run(None, scaled, seed) or 0, addresses, alarm)
-
-    def _launcher(self, **fields: Any) -> Any:
-        size = self._problem.layout.size
+    def as_builtin(self) -> Callable[..., None]:
         return launcher(
-            kernel=self.kernel,
-            serial=self.team(1),
+            kernel=self._pass.kernel,
+            operands=len(self._pass.variant.operands),
+            serial=self._serial,
+            threaded=self._threaded,
             threads=ctypes.addressof(THREADS),
-            serial_seconds=size * _SLOWEST,
-            releases_gil=size > _BRIEF,
-            addresses=_addresses,
-            **fields,
+            limit=self._limit,
+            serial_seconds=self._serial_seconds,
+            releases_gil=self._pass.problem.layout.size > _BRIEF,
+            on_alarm=self._on_alarm,
+            otherwise=self,
         )
 
 
-def _addresses(arrays: Arrays, buffers: tuple[Array, ...]) -> tuple[int, ...]:
-    return arrays.addresses(buffers)
+class _Setups(dict[int, Setup]):
+    def __init__(self, make: Callable[[int], Setup]) -> None:
+        self._make = make
 
-
-class _Teams(dict[int, Team]):
-    def __init__(self, plan: Callable[[int], Team]) -> None:
-        self._plan = plan
-
-    def __missing__(self, cap: int) -> Team:
-        return self.setdefault(cap, self._plan(cap))
+    def __missing__(self, cap: int) -> Setup:
+        return self.setdefault(cap, self._make(cap))
 
 
 class CpuKernels:
@@ -125,5 +152,5 @@ class CpuKernels:
     def __getattr__(self, name: str) -> Any:
         if name not in ("forward", "backward"):
             raise AttributeError(name)
-        run = vars(self)[name] = Pass(self._problem, name == "forward").runner(self._limit)
-        return run
+        plain = _Launcher(Pass(self._problem, forward=name == "forward"), self._limit)
+        return vars(self).setdefault(name, plain.as_builtin() if shortcut.is_on() else plain)

@@ -1,7 +1,9 @@
-"""A team on GNU OpenMP's own entry point, for programs that have not started Numba's threads.
+"""The one exception to `team.py`: a team on GNU OpenMP's own entry point. It has two reasons.
 
-Once Numba's layer over this runtime has run, it kills every forked child that launches parallel
-code. A program whose workers do so would break as soon as its parent process called normkit.
+- Once Numba's layer over this runtime has run, it kills every forked child that launches parallel
+  code. A program whose workers do so would break as soon as its parent process called normkit.
+- PyTorch's threads are this runtime's, and spin after each of its operations. Those of a second
+  pool would compete with them for the cores.
 """
 
 from __future__ import annotations
@@ -11,15 +13,19 @@ from typing import Any
 
 import numba
 from llvmlite import binding, ir
-from numba.core import cgutils, types
-from numba.extending import intrinsic
 
-from normkit._cpu.runtime.team import TEAM_SIGNATURE, job_cap, run_share
+from normkit._cpu.kernels.tasks import TEAM_SIGNATURE, job_word, run_items
 from normkit._cpu.simd.compile import OPTIONS, compiled
-from normkit._cpu.simd.vector import I32, I64, Value, call, emitting, loop
+from normkit._cpu.simd.vector import I32, I64, VOID, Value, builder, emitting, loop, vector_function
+from normkit._cpu.simd.words import c_call, read, stack, write
 
-_VOID = ir.VoidType()
 _USED = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
+_PROCESS = None  # for CDLL: the symbols that are global
+
+
+def is_global() -> bool:
+    """Whether a library such as PyTorch has loaded GNU OpenMP for the whole process."""
+    return hasattr(ctypes.CDLL(_PROCESS), "GOMP_parallel")
 
 
 def gnu_runtime() -> Any:
@@ -30,11 +36,10 @@ def gnu_runtime() -> Any:
         return None
     if omppool.openmp_vendor != "GNU":
         return None
-    loaded = ctypes.CDLL(None)
-    return loaded if hasattr(loaded, "GOMP_parallel") else ctypes.CDLL(omppool.__file__)
+    return ctypes.CDLL(_PROCESS if is_global() else omppool.__file__)
 
 
-def compiled_team(runtime: Any) -> Any:
+def direct_team(runtime: Any) -> Any:
     for name in _USED:
         address = ctypes.cast(getattr(runtime, name), ctypes.c_void_p).value
         binding.add_symbol(f"normkit_{name}", address)
@@ -42,24 +47,22 @@ def compiled_team(runtime: Any) -> Any:
 
 
 def _team(task: int, arguments: int, items: int, threads: int) -> None:
-    _fork_and_join((task, arguments, items, threads))
+    _fork_and_join(task, arguments, items, threads)
 
 
-@intrinsic
-def _fork_and_join(typing_context: Any, work: Any) -> Any:
-    def generate(context: Any, emit: ir.IRBuilder, signature: Any, values: Any) -> None:
-        packed = cgutils.alloca_once_value(emit, values[0])
-        member = ir.Function(emit.module, ir.FunctionType(_VOID, [packed.type]), "member")
-        member.linkage = "internal"
-        inner = ir.IRBuilder(member.append_basic_block())
-        with emitting(inner):
-            shared = [Value(v) for v in cgutils.unpack_tuple(inner, inner.load(member.args[0]))]
-            own, present = (Value(call(f"normkit_{name}", I32)).to(I64) for name in _USED[1:])
-            for thread in loop(own, shared[3], present):  # the runtime may grant fewer than asked
-                run_share(shared, thread)
-        inner.ret_void()
-        with emitting(emit):
-            cap = job_cap(Value(emit.extract_value(values[0], 1))).to(I32)
-            call("normkit_GOMP_parallel", _VOID, member, packed, cap.ir, I32(0))
-
-    return types.void(work), generate
+@vector_function
+def _fork_and_join(*work: Value) -> None:
+    packed = stack(len(work))
+    for number, value in enumerate(work):
+        write(packed, number, value)
+    member = ir.Function(builder().module, ir.FunctionType(VOID, [I64]), "member")
+    member.linkage = "internal"
+    with emitting(ir.IRBuilder(member.append_basic_block())):
+        task, arguments, items, threads = (read(Value(member.args[0]), n) for n in range(len(work)))
+        own, present = (c_call(f"normkit_{name}", I32).to(I64) for name in _USED[1:])
+        for thread in loop(own, threads, present):  # the runtime may grant fewer than asked
+            run_items(task, arguments, items, threads, thread)
+        builder().ret_void()
+    # Fewer would do for a small job, but OpenMP ends and restarts threads as the count changes.
+    cap = job_word(work[1], "cap").to(I32)
+    c_call("normkit_GOMP_parallel", VOID, Value(member), packed, cap, Value(I32(0)))

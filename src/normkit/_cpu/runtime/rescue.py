@@ -7,34 +7,36 @@ slow, and keeps the scaling out of the kernels' loops.
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from normkit._core.backend import FLOAT16, FLOAT32, FLOAT64, Problem
-from normkit._cpu.kernels.job import BUFFERS
+from normkit._core.backend import FLOAT16, FLOAT32, Problem
+from normkit._core.operands import BACKWARD, GRADIENTS, UPSTREAM, Role, names
+from normkit._cpu.kernels.passes import HUGE, TINY
 
-HUGE, TINY = 1, 2  # the bits that a backward kernel returns
 _PIECE = 2**16  # a NaN in the input ends here, so this search takes no memory to speak of
-_INPUTS = ("dy", "dtotal", "means")
-_OUTPUTS = ("dx", "dresidual", "dweight", "dbias")
 
 
 def rescue(
-    problem: Problem, run: Callable[[tuple[Any, ...]], int], addresses: tuple[Any, ...], alarm: int
+    problem: Problem, run: Callable[[Sequence[int]], int], addresses: Sequence[int], alarm: int
 ) -> None:
     if problem.dtype == FLOAT16:  # its range is too narrow to be the cause, or to be scaled
         return
-    buffers = dict(zip(BUFFERS[False], addresses, strict=True))
-    found = {name: _flat(buffers[name], *form) for name, form in _forms(problem).items()}
-    arrays = {name: array for name, array in found.items() if array is not None}
+    buffers = dict(zip(names(BACKWARD), addresses, strict=True))
+    arrays = {
+        each.name: _flat(buffers[each.name], each.size(problem), each.dtype(problem))
+        for each in BACKWARD
+        if buffers[each.name] and each.role != Role.MASK
+    }
+    upstream, gradients = arrays.keys() & names(UPSTREAM), arrays.keys() & names(GRADIENTS)
     top = np.finfo(problem.compute).maxexp
 
     def repeat(exponent: int, improves: Callable[..., np.ndarray]) -> int:
-        scaled = {name: _scaled(arrays[name], exponent) for name in arrays.keys() & _INPUTS}
-        results = {name: np.empty_like(arrays[name]) for name in arrays.keys() & _OUTPUTS}
-        alarm = run(tuple((buffers | scaled | results).values()))
+        scaled = {name: _scaled(arrays[name], exponent) for name in upstream}
+        results = {name: np.empty_like(arrays[name]) for name in gradients}
+        others = {name: array.ctypes.data for name, array in (scaled | results).items()}
+        alarm = run(list((buffers | others).values()))
         for name, result in results.items():
             if result.dtype != FLOAT16:
                 first = arrays[name]
@@ -51,21 +53,7 @@ def rescue(
                 alarm = repeat(exponent, lambda _, second: np.isfinite(second))
 
 
-def _forms(problem: Problem) -> dict[str, tuple[int, Any]]:
-    layout = problem.layout
-    forms = dict.fromkeys(("dy", "dtotal", "dx", "dresidual"), (layout.size, problem.dtype))
-    return forms | {
-        "means": (2 * layout.groups, FLOAT64),
-        "weight": (layout.channels, problem.weight),
-        "dweight": (layout.channels, problem.weight),
-        "dbias": (layout.channels, problem.bias),
-    }
-
-
-def _flat(buffer: Any, length: int, dtype: np.dtype) -> np.ndarray | None:
-    address = buffer.ctypes.data if isinstance(buffer, np.ndarray) else buffer
-    if not address:
-        return None
+def _flat(address: int, length: int, dtype: np.dtype) -> np.ndarray:
     memory = (ctypes.c_char * (length * dtype.itemsize)).from_address(address)
     return np.frombuffer(memoryview(memory), dtype)
 

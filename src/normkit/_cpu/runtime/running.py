@@ -9,14 +9,12 @@ from typing import Any
 
 import numba
 import numpy as np
-from numba.extending import NativeValue, models, register_jitable, register_model, unbox
+from numba.extending import register_jitable
 
-from normkit._cpu.runtime.launch import address_of
 from normkit._cpu.simd.compile import OPTIONS, compiled
-from normkit._cpu.simd.vector import emitting
 from normkit._math import running
-from normkit._native.objects import PythonObject
 from normkit._native.program import Compiled, Program
+from normkit._native.views import Buffer
 
 _CUMULATIVE = -1.0  # stands for momentum=None in compiled code
 _NO_COUNTER = np.zeros((), np.int64)  # written to, and never read
@@ -74,24 +72,10 @@ def _advance_channels(arrays: Any, examples: int, channels: int, rule: Any) -> t
     return updated, spoilt
 
 
-class _Buffer(numba.types.CPointer):
-    """From Python, a NumPy array or a tensor."""
-
-
-register_model(_Buffer)(models.PointerModel)
-
-
-@unbox(_Buffer)
-def _unbox_buffer(kind: _Buffer, item: Any, c: Any) -> NativeValue:
-    with emitting(c.builder):
-        address = address_of(PythonObject.of(item)).ir
-    return NativeValue(c.builder.inttoptr(address, c.context.get_value_type(kind)))
-
-
 @cache
 def _cpu_kernel(dtype: np.dtype) -> Callable[..., None]:
     stored = numba.from_dtype(dtype)
-    buffers = map(_Buffer, (numba.float64, stored, stored, numba.int64))
+    buffers = map(Buffer, (numba.float64, stored, stored, numba.int64))
     sizes = numba.int64, numba.int64
     signature = numba.void(*buffers, *sizes, numba.float64, numba.bool_, numba.float64)
     return compiled(numba.njit, _advance_in_place, signature, **OPTIONS).get_overload(signature)

@@ -5,18 +5,21 @@ from __future__ import annotations
 import multiprocessing
 import os
 import threading
+import warnings
 from contextlib import suppress
+from functools import cache
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import numba
 
 from normkit._core import checks
-from normkit._cpu.runtime.openmp import compiled_team, gnu_runtime
-from normkit._cpu.runtime.team import TEAM_SIGNATURE, team
-from normkit._cpu.simd.compile import compiled
-from normkit._cpu.simd.vector import Value, minimum, when, where
-from normkit._native.objects import forever, structure
+from normkit._cpu.runtime import openmp
+from normkit._cpu.runtime.team import numba_team
+from normkit._cpu.simd.vector import minimum, where
+from normkit._cpu.simd.words import structure
+from normkit._native.objects import forever
 
 _FORKED_WITHOUT_EXEC = 0x40  # in a Linux process's flags
 
@@ -49,33 +52,47 @@ ThreadState = structure(
 )
 
 
-def claim(threads: Any, now: Value, serial_seconds: Value) -> Value:
-    """Vector code that takes the threads, if they are free and likely to speed up a call.
+# These rules run both as Python and as vector code, so they use `where` and no `if`.
+
+
+def claim(threads: Any, now: Any, serial_seconds: Any) -> Any:
+    """Take the threads, if they are free and likely to speed up a call.
 
     Other calls run serially meanwhile, or cores would be oversubscribed. A claim expires, so
     that an interrupt cannot leave it standing, and two at once do no harm.
     """
     awake = (now - threads.last_call < _AWAKE) | (serial_seconds > _WORTH_WAKING)
     free = (threads.usable != 0) & (now > threads.rest_until) & (now > threads.taken_until)
-    with when(awake & free):
-        threads.taken_until = now + 2 * serial_seconds + _STALL
+    until = now + 2 * serial_seconds + _STALL
+    threads.taken_until = where(awake & free, until, threads.taken_until)
     return awake & free
 
 
-def account(threads: Any, now: Value, seconds: Value, serial_seconds: Value) -> None:
-    """Vector code that rests the threads once they have lost more time than they lately saved.
+def learn(threads: Any, serial_seconds: Any, start: Any, end: Any, used: Any) -> Any:
+    """A better `serial_seconds`, after a call that `used` so many threads, or None."""
+    threads.last_call = end
+    if used is None:
+        return end - start
+    serial_seconds = minimum(serial_seconds, (end - start) * used)
+    account(threads, end, end - start, serial_seconds)
+    return serial_seconds
+
+
+def account(threads: Any, now: Any, seconds: Any, serial_seconds: Any) -> None:
+    """Rest the threads once they have lost more time than they lately saved.
 
     Where cores are busy, a call can wait a whole time slice for one thread to be scheduled.
     """
-    threads.last_call, threads.taken_until, saved = now, 0.0, serial_seconds - seconds
-    with when((saved > 0) | (-saved > serial_seconds + _STALL)):
-        threads.credit = minimum(threads.credit + saved, _MOST_CREDIT)
-    with when(threads.credit < 0):
-        # Page faults look like one stall, so rests are short unless stalls go on.
-        ongoing = now - threads.rest_until < _LONGEST_REST
-        threads.rest_factor = where(ongoing, minimum(4 * threads.rest_factor, _MOST_REST), 0.5)
-        threads.rest_until = now + minimum(-saved * threads.rest_factor, _LONGEST_REST)
-        threads.credit = 0.0
+    threads.taken_until, saved = 0.0, serial_seconds - seconds
+    counts = (saved > 0) | (-saved > serial_seconds + _STALL)
+    credit = where(counts, minimum(threads.credit + saved, _MOST_CREDIT), threads.credit)
+    # Page faults look like one stall, so rests are short unless stalls go on.
+    ongoing, rests = now - threads.rest_until < _LONGEST_REST, credit < 0
+    factor = where(ongoing, minimum(4 * threads.rest_factor, _MOST_REST), 0.5)
+    until = now + minimum(-saved * factor, _LONGEST_REST)
+    threads.rest_factor = where(rests, factor, threads.rest_factor)
+    threads.rest_until = where(rests, until, threads.rest_until)
+    threads.credit = where(rests, 0.0, credit)
 
 
 class _Threads(ThreadState):  # type: ignore[misc, valid-type]
@@ -85,31 +102,56 @@ class _Threads(ThreadState):  # type: ignore[misc, valid-type]
         self.usable = not _was_forked()
         self._starting = threading.Lock()
         self._team: Any = None
+        self.calls_openmp = False
 
     def team(self) -> int:
         """The address of the function that runs tasks, or 0 if there can be none."""
         with self._starting:
-            if self.usable and self._team is None:
+            # PyTorch may have been imported since the last time.
+            if self.usable and not self.calls_openmp and (self._team is None or _needs_openmp()):
                 self._start()
         return self._team.address if self.usable else 0
 
     def _start(self) -> None:
-        openmp = gnu_runtime()
-        if hasattr(openmp, "omp_pause_resource_all"):
+        runtime = openmp.gnu_runtime()
+        if hasattr(runtime, "omp_pause_resource_all"):
             # Without this, other users of OpenMP, such as PyTorch, hang in a forked child.
-            os.register_at_fork(before=lambda: openmp.omp_pause_resource_all(1))
-        may_be_openmp = numba.config.THREADING_LAYER in ("default", "omp", "threadsafe")
-        if openmp and may_be_openmp and _running_layer() is None:
-            self._team = compiled_team(openmp)
+            os.register_at_fork(before=lambda: runtime.omp_pause_resource_all(1))
+        if _needs_openmp():
+            self._team, self.calls_openmp = openmp.direct_team(runtime), True
         elif (_running_layer() or _start_layer()) == "workqueue":
             self.usable = False  # it aborts the process if any other thread uses it meanwhile
-            return
         else:
-            options = {"parallel": True, "error_model": "numpy"}
-            self._team = compiled(numba.cfunc, team, TEAM_SIGNATURE, **options)
+            self._team = numba_team()
 
     def forked(self) -> None:
         self.usable = False
+
+
+def _needs_openmp() -> bool:
+    """Whether one of the reasons in `openmp.py` holds."""
+    if numba.config.THREADING_LAYER not in ("default", "omp", "threadsafe"):
+        return False
+    running = _running_layer()
+    if running not in (None, "tbb") or not openmp.gnu_runtime():
+        return False
+    return openmp.is_global() or not (running or _would_start_tbb())
+
+
+@cache
+def _would_start_tbb() -> bool:
+    layer = numba.config.THREADING_LAYER
+    if layer == "omp" or (layer == "default" and numba.config.THREADING_LAYER_PRIORITY[0] != "tbb"):
+        return False
+    with (
+        suppress(ImportError),
+        warnings.catch_warnings(action="ignore"),
+    ):  # of a TBB that is too old
+        from numba.np.ufunc import parallel
+
+        parallel._check_tbb_version_compatible()
+        return bool(import_module("numba.np.ufunc.tbbpool"))
+    return False
 
 
 def _running_layer() -> str | None:

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from normkit._core.backend import FLOAT64, FLOAT_NAMES, MOMENT_FIELDS, Layout, Problem
 from normkit._cpu.schedule import cuts
-from normkit._cpu.schedule.cuts import ceiling, padded, power_of_two
+from normkit._cpu.schedule.cuts import ceiling, padded, round_down_to_power_of_two
 from normkit._cpu.schedule.settings import (
     BLOCK,
     CHAIN,
@@ -20,6 +20,8 @@ from normkit._cpu.schedule.settings import (
     STRIPES,
     SWITCHES,
     TABLE_ROWS,
+    Family,
+    Masking,
     Settings,
     Variant,
 )
@@ -42,28 +44,32 @@ def schedule(problem: Problem, forward: bool) -> tuple[Variant, Settings]:
 
     read = problem.dtype.itemsize * (1 if forward and not problem.add else 2)
     in_registers = False
-    if family == "rows":
+    if family == Family.ROWS:
         in_registers = cuts.cut_rows(s, problem, read, forward, streams)
-    elif family == "planes":
+    elif family == Family.PLANES:
         cuts.cut_planes(s, read, forward)
-    elif family == "transposed":
+    elif family == Family.TRANSPOSED:
         cuts.cut_transposed(s, problem)
     else:
         cuts.cut_columns(s, problem, read, streams)
     # A run takes whole vectors and one more to start, and a statistic about two.
-    runs = {"rows": s.depth, "planes": s.inner, "transposed": LANES * LINE}
+    runs = {Family.ROWS: s.depth, Family.PLANES: s.inner, Family.TRANSPOSED: LANES * LINE}
     run = runs.get(family, s.fold * s.sums // s.examples)
-    s.work = problem.layout.size * (padded(run) + LANES) // run * (1 + (family == "transposed"))
+    s.work = (
+        problem.layout.size * (padded(run) + LANES) // run * (1 + (family == Family.TRANSPOSED))
+    )
     s.work += 2 * LANES * problem.layout.statistics
     streams &= run * problem.dtype.itemsize >= LINE
     s.units = ceiling(s.batch, s.examples) * s.tiles
-    s.samples = s.sample_step > 0 or (problem.layout.statistic_size <= _FEW and family != "rows")
+    s.samples = s.sample_step > 0 or (
+        problem.layout.statistic_size <= _FEW and family != Family.ROWS
+    )
 
     sums_parameters = not forward and max(s.weight_code, s.bias_code) >= 0
     _deal_slots(s, problem, family, sums_parameters)
     _lay_out_scratch(s, problem, family, sums_parameters)
     options = (
-        _mask_kind(s, problem, family),
+        _choose_masking(s, problem, family),
         problem.add,
         problem.dropout > 0,
         problem.given is not None,
@@ -112,21 +118,21 @@ def _is_total_worth_streaming(problem: Problem) -> bool:
     return cheap and problem.layout.size * itemsize > LAST_LEVEL * _OWN_CACHE
 
 
-def _choose_family(problem: Problem, s: Settings) -> str:
+def _choose_family(problem: Problem, s: Settings) -> Family:
     if problem.given is None:
         if _is_small(problem):
-            return "transposed"
+            return Family.TRANSPOSED
         if s.outer == s.inner == 1 and (s.depth > 1 or s.groups == 1):
-            return "rows"
+            return Family.ROWS
     if s.inner == 1:
-        return "across" if problem.layout.weight_on_outer else "columns"
+        return Family.ACROSS if problem.layout.weight_on_outer else Family.COLUMNS
     # Short planes are better seen as columns, given enough rows to pay for a sum for each.
     run = s.inner * problem.dtype.itemsize
     ragged = s.cached_stripes == 0 and run % LINE and run < LONG_STREAM
     short = s.outer >= s.inner // 2 + 2 and (s.inner < _SHORT_PLANE or ragged)
     # Columns take a mask that is constant along a row, dense, or has a few values for any channel.
     fits = bool(s.mask_inner) if s.mask_channel else not s.mask_inner or s.inner <= SWITCHES
-    return "columns" if short and (fits or s.channels == 1) else "planes"
+    return Family.COLUMNS if short and (fits or s.channels == 1) else Family.PLANES
 
 
 def _is_small(problem: Problem) -> bool:
@@ -144,35 +150,43 @@ def _is_small(problem: Problem) -> bool:
     return outer * width <= _SMALL and (width < NARROW or (outer <= 4 and depth > 1))
 
 
-def _mask_kind(s: Settings, problem: Problem, family: str) -> str:
+def _choose_masking(s: Settings, problem: Problem, family: Family) -> Masking:
     if problem.mask is None:
-        return "none"
-    if family == "transposed" and not problem.add:  # it copies any mask for each element
-        return "elements"
-    if family in ("columns", "across"):
+        return Masking.NONE
+    if family == Family.TRANSPOSED and not problem.add:  # it copies any mask for each element
+        return Masking.ELEMENTS
+    if family in (Family.COLUMNS, Family.ACROSS):
         if s.fold == s.mask_period == 1:
-            return "runs"
+            return Masking.RUNS
         dense = s.mask_period == s.groups * s.depth * s.inner and (s.fold == 1 or s.mask_outer)
-        return "elements" if dense else "switches"
-    return "elements" if s.mask_inner or (s.mask_channel and family != "planes") else "runs"
+        return Masking.ELEMENTS if dense else Masking.SWITCHES
+    return (
+        Masking.ELEMENTS
+        if s.mask_inner or (s.mask_channel and family != Family.PLANES)
+        else Masking.RUNS
+    )
 
 
-def _deal_slots(s: Settings, problem: Problem, family: str, sums_parameters: bool) -> None:
+def _deal_slots(s: Settings, problem: Problem, family: Family, sums_parameters: bool) -> None:
     elements, itemsize = problem.layout.size, problem.dtype.itemsize
     s.owners = 1 if problem.layout.weight_on_outer else s.tiles
     slots = rounds = s.units // s.owners
     if sums_parameters:
-        budget = max(cuts.SCRATCH_SHARE * elements * itemsize, min(elements * itemsize, 2**20) / 8)
+        budget = max(
+            cuts.SCRATCH_FRACTION * elements * itemsize, min(elements * itemsize, 2**20) / 8
+        )
         affordable = budget / (4 * s.channels * s.repeats * problem.compute.itemsize)
-        slots = min(rounds, power_of_two(min(max(affordable, 2), s.work / cuts.PART), 128))
-    if family == "rows" and sums_parameters and s.groups == 1 and s.batch <= CHAIN:
+        slots = min(
+            rounds, round_down_to_power_of_two(min(max(affordable, 2), s.work / cuts.PART), 128)
+        )
+    if family == Family.ROWS and sums_parameters and s.groups == 1 and s.batch <= CHAIN:
         slots, s.block_units = 1, rounds
     s.slot_units = ceiling(rounds, slots)
     s.slots = ceiling(rounds, s.slot_units)
     # A task for each owner gives more threads work, but skips through memory.
     skips = s.outer * s.tile * s.depth * s.inner * itemsize < L1 / 4
     # A block of rows that goes on in an owner's next unit would meet the other owners' rows.
-    may_alternate = sums_parameters and (family != "rows" or s.examples % s.block_rows == 0)
+    may_alternate = sums_parameters and (family != Family.ROWS or s.examples % s.block_rows == 0)
     s.slot_tasks = 1 if may_alternate and s.slots >= (4 if skips else 64) else s.owners
 
 
@@ -184,7 +198,12 @@ def block_by_block(problem: Problem, variant: Variant, s: Settings) -> Settings 
     """
     slot_rows, examples = s.slot_units * s.examples, min(s.examples, s.block_rows)
     sums_parameters = not variant.forward and max(s.weight_code, s.bias_code) >= 0
-    if variant.family != "rows" or not sums_parameters or s.groups > 1 or slot_rows <= s.block_rows:
+    if (
+        variant.family != Family.ROWS
+        or not sums_parameters
+        or s.groups > 1
+        or slot_rows <= s.block_rows
+    ):
         return None
     s = replace(s, examples=examples, units=ceiling(s.batch, examples))
     s.slot_units, s.slot_tasks = ceiling(slot_rows, examples), ceiling(slot_rows, s.block_rows)
@@ -193,7 +212,7 @@ def block_by_block(problem: Problem, variant: Variant, s: Settings) -> Settings 
     return s
 
 
-def _lay_out_scratch(s: Settings, problem: Problem, family: str, sums_parameters: bool) -> None:
+def _lay_out_scratch(s: Settings, problem: Problem, family: Family, sums_parameters: bool) -> None:
     real, end = problem.compute.itemsize, 0
     total = 2 * real  # float64, and as much again for its error if that is the compute type
 
@@ -218,11 +237,13 @@ def _lay_out_scratch(s: Settings, problem: Problem, family: str, sums_parameters
     s.sums_pitch = s.sums if s.fold > 1 else padded(s.sums)
     s.table = s.lanes = place(TABLE_ROWS * s.table_pitch * real)
     s.merged = place(MOMENT_FIELDS * padded(s.sums) * FLOAT64.itemsize)
-    if family == "rows":  # dweight and dbias of the last block of rows, and of the last chain
+    if family == Family.ROWS:  # dweight and dbias of the last block of rows, and of the last chain
         s.chains_pitch = padded(s.depth) + LANES
         pairs = (s.block_units == 0) + (s.slot_units * s.examples > CHAIN)
         s.chains = place(2 * pairs * s.chains_pitch * real * sums_parameters)
-    elif family == "transposed":  # the copies, and a vector of dweight and dbias for each channel
+    elif (
+        family == Family.TRANSPOSED
+    ):  # the copies, and a vector of dweight and dbias for each channel
         s.lanes_pitch = s.examples * s.copy_length + LANES
         s.lanes = place((3 + (problem.mask is not None)) * s.lanes_pitch * real)
         s.chains_pitch = padded((s.tile - 1) * s.group_channels + s.pieces) * LANES
@@ -232,6 +253,6 @@ def _lay_out_scratch(s: Settings, problem: Problem, family: str, sums_parameters
             s.lanes_pitch = padded(s.sums * s.fold) + LANES
             s.lanes = place(TABLE_ROWS * s.lanes_pitch * real)
         s.chains_pitch = s.lanes_pitch
-        s.chains = place(3 * s.parts * s.chains_pitch * real * (family != "planes"))
+        s.chains = place(3 * s.parts * s.chains_pitch * real * (family != Family.PLANES))
     s.partial = place(3 * s.parts * s.fold * s.sums_pitch * total)  # last, so that it can grow
     s.worker_bytes = end + 2 * LINE  # the neighbour's lines are prefetched in pairs

@@ -1,6 +1,10 @@
 """Cuts a problem into units and parts that fit the caches, in each kernel family's way.
 
 `read` is the bytes of an element that the second pass over a unit should find in cache.
+
+The thresholds were fitted by timing on two shared AMD EPYC cores: Zen 5 (AVX-512) and Zen 3 (AVX2).
+Those for 256-bit vectors, rows a page apart and the fused add were timed on Zen 3 only. None was
+fitted on Intel or Arm, or on more cores. Cache sizes are those of the machine that runs.
 """
 
 from __future__ import annotations
@@ -21,7 +25,7 @@ from normkit._cpu.simd.machine import L1, L2, LANES, LINE
 
 SEGMENT = 16384  # elements in a part of a long row; an absent parameter is a constant this long
 PART = 32768  # elements that are worth a part or a slot of their own
-SCRATCH_SHARE = 0.03  # of x, for the parts' sums and for the slots each
+SCRATCH_FRACTION = 0.03  # of x, for the parts' sums and for the slots each
 _STRIPS = (1024, 512, 256, 128)  # columns in a unit; narrower ones defeat the hardware's prefetch
 _SHORT = 256  # runs up to this length gain from being bunched even without shared parameters
 _MOST_PARTS = 256
@@ -37,7 +41,7 @@ def padded(count: int, step: int = LANES) -> int:
     return ceiling(count, step) * step
 
 
-def power_of_two(most: float, limit: int) -> int:
+def round_down_to_power_of_two(most: float, limit: int) -> int:
     """The largest up to both bounds, and at least 1. It divides evenly among usual core counts."""
     return 1 << max(int(min(most, limit)).bit_length() - 1, 0)
 
@@ -59,7 +63,7 @@ def cut_rows(s: Settings, problem: Problem, read: int, forward: bool, streams: b
     s.part_length = min(s.depth, SEGMENT)
     s.parts, s.tiles = ceiling(s.depth, SEGMENT), s.groups
     # Rows that no cache holds go in tiles too, so that each part of the parameters is reused.
-    examples = power_of_two(max(2 * L1 / row, 4), 64) if row < L2 / 2 else 16
+    examples = round_down_to_power_of_two(max(2 * L1 / row, 4), 64) if row < L2 / 2 else 16
     s.examples = s.sums = min(s.batch, examples)
     s.block_rows = 2 * CHAIN * problem.compute.itemsize // problem.dtype.itemsize  # 1/16 of x
     s.aligns_parameters = s.batch >= 128 and s.batch * s.depth >= 16 * PART
@@ -85,14 +89,18 @@ def cut_rows(s: Settings, problem: Problem, read: int, forward: bool, streams: b
 def cut_planes(s: Settings, read: int, forward: bool) -> None:
     plane, reach = s.depth * s.inner, s.outer * s.depth * s.inner
     # Even where the cache cannot hold them, short planes are read a few lines at a time.
-    statistics = power_of_two(min(L1 / 2 / plane, max(L2 / 4 / reach, 1024 / plane)) / read, 64)
+    statistics = round_down_to_power_of_two(
+        min(L1 / 2 / plane, max(L2 / 4 / reach, 1024 / plane)) / read, 64
+    )
     s.tile = min(s.groups, statistics)
     if s.outer == 1:
         s.examples = min(s.batch, max(statistics // s.groups, 1))
         s.examples_per_plane = ceiling(2**32, s.channels) * (s.examples > 1)
     s.tiles, s.sums = ceiling(s.groups, s.tile), s.examples * s.tile * s.depth
     s.join = s.depth if forward and not (s.mask_channel or s.mask_inner) else 1
-    parts = power_of_two(min(s.tile * reach / PART, s.outer * s.inner / 512), _MOST_PARTS)
+    parts = round_down_to_power_of_two(
+        min(s.tile * reach / PART, s.outer * s.inner / 512), _MOST_PARTS
+    )
     s.part_rows = ceiling(s.outer, min(parts, s.outer))
     row_parts = ceiling(s.outer, s.part_rows)
     s.part_length = padded(ceiling(s.inner, max(parts // row_parts, 1)), 4 * LANES)
@@ -134,9 +142,9 @@ def cut_columns(s: Settings, problem: Problem, read: int, streams: bool) -> None
     sum_rows = 9 * problem.compute.itemsize / problem.dtype.itemsize
     most = min(
         s.outer * max(s.sums, 2 * LANES // s.fold) / PART,
-        max(rows * SCRATCH_SHARE / sum_rows, 4 / units),
+        max(rows * SCRATCH_FRACTION / sum_rows, 4 / units),
     )
-    s.part_rows = padded(ceiling(rows, power_of_two(most, _MOST_PARTS)), 16)
+    s.part_rows = padded(ceiling(rows, round_down_to_power_of_two(most, _MOST_PARTS)), 16)
     s.parts = ceiling(rows, s.part_rows)
     if s.outer // s.fold >= 8 * SAMPLES:
         s.sample_step = _sample_step(s.outer // s.fold)
@@ -156,7 +164,7 @@ def _fold(s: Settings, problem: Problem, width: int) -> int:
         if skips or s.mask_period > SWITCHES:
             return 1
         if s.mask_outer:
-            fold = min(fold, power_of_two(SWITCHES / s.mask_period, SWITCHES))
+            fold = min(fold, round_down_to_power_of_two(SWITCHES / s.mask_period, SWITCHES))
     return fold if width * fold * itemsize <= 4096 and s.outer >= 16 * fold else 1
 
 
@@ -167,7 +175,9 @@ def cut_transposed(s: Settings, problem: Problem) -> None:
     length = s.outer * s.tile * span
     s.spaced = length > 4 * LANES  # an odd number of vectors apart, examples evict each other less
     s.copy_length = padded(length) | LANES if s.spaced else padded(length, 4)
-    vectors = min(power_of_two(room / s.copy_length, CHAIN // 2), ceiling(s.batch, LANES))
+    vectors = min(
+        round_down_to_power_of_two(room / s.copy_length, CHAIN // 2), ceiling(s.batch, LANES)
+    )
     s.examples = vectors * LANES
     s.sums = s.examples * s.tile
 

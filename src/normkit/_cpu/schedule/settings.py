@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from enum import StrEnum, auto
 from typing import NamedTuple
 
 import numpy as np
 
+from normkit._core.operands import BACKWARD, FORWARD, Operand
 from normkit._cpu.simd.machine import LINE, VECTOR_REGISTERS
 
 CHAIN = 16  # terms that may be added in a row in the compute type
@@ -23,16 +25,33 @@ def bunch_size(compute: np.dtype, forward: bool) -> int:
     return max(VECTOR_REGISTERS // 2 // compute.itemsize, 1 + forward)
 
 
+class Family(StrEnum):
+    """Which kernel suits the way that statistics lie in memory."""
+
+    ROWS = auto()  # each is one row
+    PLANES = auto()  # a channel comes in long runs
+    COLUMNS = auto()  # they lie side by side
+    ACROSS = auto()  # so too, and the weight varies from row to row
+    TRANSPOSED = auto()  # they are too small for a vector, so each lane takes one example
+
+
+class Masking(StrEnum):
+    """How the mask varies along a run."""
+
+    NONE = auto()
+    RUNS = auto()  # it is constant
+    SWITCHES = auto()  # the elements have a few of its values in common
+    ELEMENTS = auto()
+
+
 class Variant(NamedTuple):
     """What a kernel is compiled for. Everything else is a setting."""
 
-    family: str
+    family: Family
     forward: bool
     dtype: np.dtype
     compute: np.dtype
-    # "none"; "runs" if the mask is constant along a run; "switches" if a run's elements share a few
-    # of its values; or "elements".
-    mask: str
+    mask: Masking
     add: bool
     drops: bool
     given: bool
@@ -42,14 +61,18 @@ class Variant(NamedTuple):
     repeats_parameters: bool
 
     @property
+    def operands(self) -> tuple[Operand, ...]:
+        return FORWARD if self.forward else BACKWARD
+
+    @property
     def masks_elements(self) -> bool:
-        return self.mask in ("switches", "elements")
+        return self.mask in (Masking.SWITCHES, Masking.ELEMENTS)
 
     @property
     def prefetches(self) -> bool:
         """Whether the loops that write ask for what comes next."""
-        streams = self.streams and self.family != "transposed"
-        return streams or (self.family == "rows" and self.forward)
+        streams = self.streams and self.family != Family.TRANSPOSED
+        return streams or (self.family == Family.ROWS and self.forward)
 
 
 @dataclass

@@ -18,6 +18,7 @@ from normkit._cpu.simd.vector import (
     I16,
     I32,
     I64,
+    VOID,
     Cell,
     Lanes,
     Value,
@@ -33,7 +34,6 @@ from normkit._cpu.simd.vector import (
 )
 
 BYTE = np.dtype(np.uint8)
-_VOID = ir.VoidType()
 
 
 def stored_kind(dtype: np.dtype) -> ir.Type:
@@ -91,7 +91,7 @@ class Pointer:
     def prefetch(self, at: Lanes, level: int) -> None:
         for lane in range(0, at.width, LINE // self.dtype.itemsize):
             place = builder().bitcast((self + (at.start + lane))._base, I8.as_pointer())
-            call("llvm.prefetch.p0", _VOID, place, I32(0), I32(4 - level), I32(1))
+            call("llvm.prefetch.p0", VOID, place, I32(0), I32(4 - level), I32(1))
 
     def _load(self, at: Any) -> Value:
         place, size = self._place(at), self.dtype.itemsize
@@ -123,7 +123,7 @@ class Pointer:
                 builder().store(raw.ir, place, align=size)
         elif size in MASKED_STORES:
             name = f"llvm.masked.store.{type_name(raw.ir.type)}.p0"
-            call(name, _VOID, raw.ir, place, I32(size), active.ir)
+            call(name, VOID, raw.ir, place, I32(size), active.ir)
         else:
             left = Cell(raw)
             for piece in _pieces(at):
@@ -188,6 +188,6 @@ def typed(address: Value, code: Value, kind: ir.Type) -> Iterator[Pointer]:
 def fence() -> None:
     """Make stores past the cache visible to other threads."""
     if X86:
-        call("llvm.x86.sse.sfence", _VOID)
+        call("llvm.x86.sse.sfence", VOID)
     else:
         builder().fence("release")

@@ -14,12 +14,14 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from llvmlite import ir
-from numba.core import cgutils
+from numba.core import cgutils, types
+from numba.extending import intrinsic
 
 from normkit._cpu.simd.machine import LANES
 
 BOOL, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
+VOID = ir.VoidType()
 
 _builders: list[ir.IRBuilder] = []  # Numba compiles under one global lock
 
@@ -35,6 +37,20 @@ def emitting(target: ir.IRBuilder) -> Iterator[None]:
 
 def builder() -> ir.IRBuilder:
     return _builders[-1]
+
+
+def vector_function(code: Callable[..., Value | None]) -> Any:
+    """Lets Numba code call vector code. It takes 64-bit numbers, and returns an int64, or 0."""
+
+    def typer(typing_context: Any, *kinds: Any) -> Any:
+        def generate(context: Any, emit: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+            with emitting(emit):
+                result = code(*map(Value, cgutils.unpack_tuple(emit, values[0])))
+            return I64(0) if result is None else result.ir
+
+        return types.int64(types.StarArgTuple.from_types(kinds)), generate
+
+    return intrinsic(typer)
 
 
 def _arithmetic(floats: str, integers: str, swap: bool = False) -> Callable[[Any, Any], Value]:
@@ -169,10 +185,10 @@ def sqrt(value: Value) -> Value:
     return _llvm("sqrt", value)
 
 
-def where(condition: Value | None, yes: Any, no: Any) -> Any:
-    """A condition of None is always true."""
-    if condition is None:
-        return yes
+def where(condition: Value | bool | None, yes: Any, no: Any) -> Any:
+    """A condition of None is always true. With a bool this is plain Python."""
+    if not isinstance(condition, Value):
+        return yes if condition is None or condition else no
     a, b = _alike(yes, no)
     if condition.is_vector:
         a, b = splat(a, condition.width), splat(b, condition.width)
