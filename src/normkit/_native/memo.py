@@ -36,6 +36,7 @@ from normkit._native.views import View, plain_form
 
 MOST_CACHED = 1024  # a plan and its kernels' settings take about 10 KB
 _MOST_OPTIONS = 96  # with the items of tuples
+_MOST_ARRAYS = 63
 _MOST_BYTES = 4096
 _CONSTANTS = None, False, True
 _KINDS = *_CONSTANTS, int, str, float, *NUMPY_NUMBERS, tuple
@@ -104,8 +105,7 @@ def _recall(self: Any, arguments: Objects) -> PythonObject:
 def _key(self: Any, arguments: Objects) -> PythonObject:
     key, last = _Key(), arguments.last(2)
     key.add_options(Objects(arguments.start, arguments.length - 2))
-    for index in loop(0, last[0].length):
-        key.add_array(last[0].items[index])
+    key.add_arrays(last[0].items)
     key.put(last[1].is_(None).to(I8))
     return api("PyBytes_FromStringAndSize", OBJECT, key.start, key.end.value - key.start)
 
@@ -114,7 +114,7 @@ class _Key:
     """Each item is a byte for its kind, and then what tells it from others of that kind."""
 
     def __init__(self) -> None:
-        self.start = stack(_MOST_BYTES // 8 + 4)  # absent arrays and `extra` go unchecked
+        self.start = stack((_MOST_BYTES + _MOST_ARRAYS + 1) // 8)  # and a byte for each None
         self.end = Cell(self.start)
 
     def put(self, value: Value) -> None:
@@ -157,7 +157,12 @@ class _Key:
         self._give_up_if((read(overflow, 0).to(I32) != 0) | (value < -(2**31)) | (value >= 2**31))
         return value.to(I32)
 
-    def add_array(self, array: PythonObject) -> None:
+    def add_arrays(self, arrays: Objects) -> None:
+        self._give_up_if(arrays.length > _MOST_ARRAYS)
+        for index in loop(0, arrays.length):
+            self._add_array(arrays[index])
+
+    def _add_array(self, array: PythonObject) -> None:
         self.put(array.is_(None).to(I8))
         with when(~array.is_(None)):
             view = View(array, exact=True)

@@ -20,12 +20,11 @@ from normkit._cpu.simd.vector import I32, I64, VOID, Value, builder, emitting, l
 from normkit._cpu.simd.words import c_call, read, stack, write
 
 _USED = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
-_PROCESS = None  # for CDLL: the symbols that are global
 
 
 def is_global() -> bool:
     """Whether a library such as PyTorch has loaded GNU OpenMP for the whole process."""
-    return hasattr(ctypes.CDLL(_PROCESS), "GOMP_parallel")
+    return hasattr(ctypes.CDLL(None), "GOMP_parallel")
 
 
 def gnu_runtime() -> Any:
@@ -36,7 +35,7 @@ def gnu_runtime() -> Any:
         return None
     if omppool.openmp_vendor != "GNU":
         return None
-    return ctypes.CDLL(_PROCESS if is_global() else omppool.__file__)
+    return ctypes.CDLL(None if is_global() else omppool.__file__)
 
 
 def direct_team(runtime: Any) -> Any:
