@@ -1,5 +1,7 @@
 """Small calls that between them take every path of the scheduler, on the small chip."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from tests.contract.cases import DTYPES, add_mask, call, draw
@@ -8,6 +10,10 @@ from tests.contract.cases import DTYPES, add_mask, call, draw
 def case(call, dtype="float32", mask=None, **options):
     drawn = draw(call, DTYPES[dtype], mean=100, **options)
     return add_mask(drawn, mask) if mask else drawn
+
+
+def without(drawn, *parameters):
+    return replace(drawn, **dict.fromkeys(parameters))
 
 
 def chains_of_rows():
@@ -31,6 +37,12 @@ GIVEN = {"given_statistics", "strided_apply", "strided_backward", "merge_gradien
 PATHS = {
     "several rows a warp": (lambda: case(call("layer", 70, 16)), ROWS),
     "several warps a row": (lambda: case(call("rms", 3, 1024), "bfloat16"), ROWS),
+    "wide rows": (lambda: case(call("layer", 5, 1100)), ROWS),
+    "wide halves": (lambda: without(case(call("rms", 3, 2104), "bfloat16"), "bias"), ROWS),
+    "rows without parameters": (
+        lambda: without(case(call("layer", 3, 520)), "weight", "bias"),
+        {"rows_forward", "rows_backward"},
+    ),
     "chains of rows": (chains_of_rows, ROWS),
     "unaligned rows": (lambda: case(call("layer", 5, 40), "float16", layout="offset"), ROWS),
     "fused rows": (

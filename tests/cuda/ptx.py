@@ -98,7 +98,7 @@ class Kernel:
                 self.code.append(Instruction(guard, bool(negated), name.split("."), operands))
 
     def launch(self, memory, blocks, threads, shared_bytes, parameters):
-        """Run a range of blocks. Returns how often each instruction was executed by any thread."""
+        """Run a range of blocks. Counts the instructions executed, and the "global bytes" moved."""
         if threads > self.most_threads or threads % WARP or len(parameters) != self.parameter_bytes:
             raise Fault("the launch does not match the kernel")
         grid = _Grid(self, memory, blocks, threads, shared_bytes, parameters)
@@ -110,7 +110,7 @@ class Kernel:
 class _Shared:
     """Every block's shared memory, and who touched each word since the last barrier."""
 
-    NOBODY, SEVERAL = -1, -2
+    NOBODY, SEVERAL = -1, -2  # less the number of one of them
 
     def __init__(self, blocks, size):
         self.size, words = size, (blocks, -(-size // 8) * 2)
@@ -133,15 +133,22 @@ class _Shared:
                 several = (self.reader[at] != threads) | (
                     (before != self.NOBODY) & (before != threads)
                 )
-                self.reader[blocks[several], at[1][several]] = self.SEVERAL
+                self.reader[blocks[several], at[1][several]] = self.SEVERAL - threads[several]
             if any(((rival != self.NOBODY) & (rival != threads)).any() for rival in rivals):
                 raise Fault("threads race on shared memory")
             if not self.written[at].all():
                 raise Fault("shared memory is read before it is written")
         return blocks * (4 * self.written.shape[1]) + addresses
 
-    def barrier(self, blocks):
-        self.writer[blocks] = self.reader[blocks] = self.NOBODY
+    def barrier(self, blocks, threads):
+        """It orders the accesses of these threads, and of no others."""
+        arrived = np.zeros((len(self.written), threads.max() + 2), bool)
+        arrived[blocks, threads] = True
+        for last in (self.writer, self.reader):
+            who = np.minimum(
+                np.where(last < self.NOBODY, self.SEVERAL - last, last), threads.max() + 1
+            )
+            last[np.take_along_axis(arrived, who, 1)] = self.NOBODY
 
 
 def _names(operand):
@@ -186,7 +193,7 @@ class _Grid:
         while (waiting := np.unique(places[places < len(code)])).size:
             for place in waiting:
                 group = places == place
-                if size := self._gathers(code[place]):
+                if size := self._gathers(code[place], group):
                     group = np.repeat(group.reshape(-1, size).all(1), size)
                 if group.any():
                     break
@@ -194,7 +201,9 @@ class _Grid:
                 raise Fault("threads wait for others that never come")
             self._follow(places, group, place)
 
-    def _gathers(self, instruction):
+    def _gathers(self, instruction, group):
+        if instruction.name[0] == "barrier":
+            return int(self.get(instruction.operands[1], "u32").max(where=group, initial=0))
         return {"bar": self.threads, "shfl": WARP, "vote": WARP}.get(instruction.name[0])
 
     def _follow(self, places, group, place):
@@ -214,7 +223,7 @@ class _Grid:
                 self.put(operands[0], ELEMENTWISE[name[0]](*self.each(operands[1:], name[-1])))
             else:
                 getattr(self, f"_{name[0]}")(name, *operands)
-            if place == len(code) or (not whole and self._gathers(code[place])):
+            if place == len(code) or (not whole and self._gathers(code[place], group)):
                 places[group] = place
                 return
 
@@ -332,12 +341,26 @@ class _Grid:
         self.put(target, np.repeat(self.get(value, "pred").reshape(-1, WARP).any(1), WARP))
 
     def _prefetch(self, name, address):
-        self._locate(["ld", name[1], "u8"], address, 1)
+        self._locate(["ld", name[1], "u8"], address, 1, moves=False)
 
     def _bar(self, name, number):
-        self.shared.barrier(self.block[self.active])
+        self.shared.barrier(self.block[self.active], self.thread[self.active])
 
-    def _locate(self, name, address, count):
+    def _barrier(self, name, number, count):
+        """Each run of `count` threads must have a number of its own."""
+        number, count = (values[self.active] for values in self.each((number, count), "u32"))
+        if (
+            (count % WARP).any()
+            or (number != self.thread[self.active] // count + 1).any()
+            or number.max() > 15
+        ):
+            raise Fault("threads meet at the wrong barrier")
+        for each in np.unique(number):
+            self.shared.barrier(
+                *(a[self.active][number == each] for a in (self.block, self.thread))
+            )
+
+    def _locate(self, name, address, count, moves=True):
         """The memory as an array of the instruction's type, and each active thread's index."""
         dtype = TYPES[name[-1]]
         base, _, offset = address[1:-1].partition("+")
@@ -351,6 +374,7 @@ class _Grid:
             offsets = self.shared.offsets(addresses, size, *who, writes=name[0] == "st")
             return self.shared.bytes.view(dtype), offsets // dtype.itemsize
         assert name[1] == "global"
+        self.executed["global bytes"] += size * len(addresses) * moves
         return self.memory.bytes.view(dtype), self.memory.offsets(addresses, size) // dtype.itemsize
 
     def _ld(self, name, targets, address):

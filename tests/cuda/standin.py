@@ -4,6 +4,7 @@ Everything above the driver is the product's own: scheduling, compiling, context
 """
 
 import ctypes
+import re
 import threading
 from collections import Counter
 from contextlib import contextmanager
@@ -23,6 +24,8 @@ OK = bindings.CUresult.CUDA_SUCCESS
 MOST_SHARED = 99 * 1024  # the least of any supported GPU
 
 
+STATIC_SHARED = 16  # as if each kernel declared some
+
 _COMPILED = {}
 
 
@@ -32,12 +35,22 @@ def compiling_for(capability):
     return mock.patch("numba.cuda.dispatcher.get_current_device", lambda: device)
 
 
+def ir_of(variant, arguments):
+    """Compiled once in a test run, and without a device."""
+    if variant not in _COMPILED:
+        with compiling_for(compile.OLDEST):
+            _COMPILED[variant] = compile.to_ir(variant, arguments)
+    return _COMPILED[variant]
+
+
 def ptx_of(variant, arguments, capability=(9, 0)):
-    """A variant's PTX, compiled once in a test run and without a device."""
-    if (variant, capability) not in _COMPILED:
-        with compiling_for(capability):
-            _COMPILED[variant, capability] = compile.to_ptx(variant, arguments, capability)
-    return _COMPILED[variant, capability]
+    """The PTX that the linker hands to the assembler."""
+    return _linked(ir_of(variant, arguments), capability)
+
+
+@cache
+def _linked(ir, capability):
+    return compile.link(ir, capability, "ptx")[0]
 
 
 class Launched(NamedTuple):
@@ -105,13 +118,18 @@ class Driver:
         return OK, code
 
     def cuModuleGetFunction(self, module, name):
-        assert f".entry {name.decode()}(" in module
-        kernel, context = ptx.Kernel(module), self.contexts[-1]
-        return OK, SimpleNamespace(
-            name=name.decode(), kernel=kernel, context=context, shared=48 << 10
-        )
+        assert b".entry %s(" % name in module
+        kernel, context = ptx.Kernel(module.decode()), self.contexts[-1]
+        short = re.match(rb"_ZN\d+(\w+?)6kernel", name)[1].decode()
+        return OK, SimpleNamespace(name=short, kernel=kernel, context=context, shared=48 << 10)
+
+    def cuFuncGetAttribute(self, key, function):
+        assert key.name == "CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES"
+        return OK, STATIC_SHARED
 
     def cuFuncSetAttribute(self, function, key, value):
+        if value + STATIC_SHARED > MOST_SHARED:
+            return (self.CUresult.CUDA_ERROR_INVALID_VALUE,)
         function.shared = value
         return (OK,)
 

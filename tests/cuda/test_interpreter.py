@@ -17,6 +17,7 @@ from tests.cuda.standin import ptx_of
     ("pattern", "replacement", "error", "message"),
     [
         (r"bar\.sync\s+0;", "", Fault, "race on shared memory"),
+        (r"barrier\.sync[^;]*;", "", Fault, "race on shared memory"),
         (r"st\.shared[^;]*;", "", Fault, "read before it is written"),
         (r"(no_allocate[^;]*)\+0\]", r"\1+2]", Fault, "misaligned"),
         (r"(st\.global\.v4[^;]*)\+0\]", r"\1+16]", Fault, "out of bounds"),
@@ -29,7 +30,9 @@ def test_a_planted_fault_is_caught(monkeypatch, pattern, replacement, error, mes
     monkeypatch.setattr(gpu, "_free", driver.driver.cuMemFree)
     monkeypatch.setattr(launch, "_device", lambda _: gpu)
     monkeypatch.setattr(
-        compile, "machine_code", lambda *a: re.sub(pattern, replacement, ptx_of(*a))
+        compile,
+        "machine_code",
+        lambda *a: re.sub(pattern, replacement, ptx_of(*a).decode()).encode(),
     )
     with pytest.raises(error, match=message):
         PATHS["several warps a row"][0]().check(Ptx())

@@ -150,7 +150,7 @@ def test_arrays_of_another_library_or_device_are_refused(driver, monkeypatch):
     with pytest.raises(TypeError, match=r"Foreign: expected a CuPy.*cupy.asarray"):
         nk.layer_norm(Foreign())
 
-    arrays = libraries.NumbaArrays(0, 0)
+    arrays = libraries.NumbaArrays(0, libraries._Stream.of(0))
     with pytest.raises(TypeError, match=r"weight is a numpy.ndarray.*numba.cuda.to_device"):
         arrays.accept("weight", np.ones(3))
     monkeypatch.setattr(arrays, "ordinal_of", lambda _: 1)

@@ -1,18 +1,19 @@
 """What the kernels compile to, for a full-size GPU but without one."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from normkit._core.arrays import Form
-from normkit._core.backend import Layout, Problem
+from normkit._core.backend import Layout
 from normkit._cuda import schedule
 from normkit._cuda.runtime import compile
 from tests.contract.backends import Ptx
-from tests.contract.cases import DTYPES, call, draw
-from tests.cuda import standin
+from tests.contract.cases import call, draw
+from tests.cuda import standin, variants
 from tests.cuda.standin import ptx_of
 
 H100 = schedule.Chip(132)
@@ -28,39 +29,25 @@ LAYOUTS = {
 
 
 def launches(layout, dtype, aligned=True, **options):
-    dtype = np.dtype(DTYPES[dtype])
-    compute = np.dtype(dtype if dtype == np.float64 else np.float32)
-    problem = Problem(LAYOUTS[layout], dtype, compute, dtype, dtype, True, 1e-5, **options)
+    problem = variants.problem(LAYOUTS[layout], dtype, **options)
     directions = schedule.forward, schedule.backward
     return [each for plan in directions for each in plan(problem, H100, aligned).launches]
 
 
 def assembled(launch, capability):
-    ptx = ptx_of(launch.variant, launch.arguments, capability)
-    code, report = compile.assemble(ptx, capability)
+    code, report = compile.link(standin.ir_of(launch.variant, launch.arguments), capability)
     assert code.startswith(b"\x7fELF")
-    assert launch.shared <= standin.MOST_SHARED
-    return ptx, report
+    assert compile.entry_name(launch.variant).encode() in compile.symbol(code)
+    assert f"entry function '{compile.symbol(code).decode()}' for 'sm_{capability[0]}0'" in report
 
 
 @pytest.mark.parametrize(
-    ("layout", "dtype"),
-    [
-        ("rows", "float32"),
-        ("rows", "bfloat16"),
-        ("rows of channels", "float16"),
-        ("runs", "bfloat16"),
-        ("columns", "float32"),
-        ("columns", "bfloat16"),
-    ],
+    ("layout", "dtype"), [("rows", "bfloat16"), ("runs", "bfloat16"), ("columns", "float32")]
 )
-def test_hot_kernels_move_128_bits_and_never_spill(layout, dtype):
+def test_hot_kernels_move_128_bits(layout, dtype):
     for launch in launches(layout, dtype):
-        ptx, report = assembled(launch, HOPPER)
+        ptx = ptx_of(launch.variant, launch.arguments).decode()
         name = compile.entry_name(launch.variant)
-        assert re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill", report) == [("0", "0")], (
-            name
-        )
         assert not re.search(r"\.local|\bcall\b|\batom\.|\bred\.", ptx), name
         if "merge" not in name:
             assert set(re.findall(r"ld\.global\.L1::no_allocate(\S+)", ptx)) == {".v4.u32"}, name
@@ -83,10 +70,10 @@ def test_hot_kernels_move_128_bits_and_never_spill(layout, dtype):
 def test_every_kernel_assembles_for_ampere(problem):
     layout, dtype, options = problem
     for launch in launches(layout, dtype, **options):
-        assert ".target sm_80" in assembled(launch, AMPERE)[0]
+        assembled(launch, AMPERE)
 
 
-@pytest.mark.parametrize("capability", [AMPERE, HOPPER])
+@pytest.mark.parametrize("capability", [AMPERE, HOPPER, (12, 0)])
 def test_the_helper_kernels_assemble(capability):
     source, target = Form((5,), (8,), np.dtype(np.int64)), Form((5,), (2,), np.dtype(np.float16))
     assembled(schedule.copy(target, source, False, H100), capability)
@@ -105,16 +92,39 @@ def test_only_merges_execute_float64(driver, each):
         assert bool(doubles - {"ld.param.f64", "mov.f64"}) == ("merge" in launch.name), launch.name
 
 
+def test_the_spill_check_sees_a_spill(monkeypatch, capsys):
+    problems = {"rows": variants.problem(LAYOUTS["rows"], "bfloat16")}
+    monkeypatch.setattr(variants, "TARGETS", {"sm_80": variants.TARGETS["sm_80"]})
+    assert variants.check(problems) == []
+
+    def starved(problem, chip):
+        launch = schedule.forward(problem, chip, True).launches[0]
+        return [launch._replace(variant=replace(launch.variant, bounds=(1024, 2)))]
+
+    monkeypatch.setattr(variants, "launches", starved)
+    assert variants.check(problems) == ["rows rows_forward"]
+    assert "bytes spill" in capsys.readouterr().out
+
+
+def test_a_linker_error_has_the_linkers_words():
+    launch = launches("rows", "bfloat16")[0]
+    ir = standin.ir_of(launch.variant, launch.arguments)
+    with pytest.raises(
+        RuntimeError, match=r"(?s)nvJitLink 1\d\.\d.*sm_75: \w.*arch.*as new as NVVM"
+    ):
+        compile.link(ir, (7, 5))
+
+
 def test_the_disk_cache(monkeypatch, tmp_path):
     """It serves a second process, tells variants and GPUs apart, and survives damage."""
-    compiled, original_to_ptx = [], compile.to_ptx
+    compiled, original_to_ir = [], compile.to_ir
 
-    def to_ptx(*arguments):
+    def to_ir(*arguments):
         compiled.append(arguments)
-        return original_to_ptx(*arguments)
+        return original_to_ir(*arguments)
 
     first, second = (schedule.running(np.dtype(d), 5, 0.1, True, chip=H100) for d in ("f2", "f4"))
-    monkeypatch.setattr(compile, "to_ptx", to_ptx)
+    monkeypatch.setattr(compile, "to_ir", to_ir)
     monkeypatch.setattr("numba.config.CACHE_DIR", str(tmp_path))
 
     def code(launch=first, capability=HOPPER):

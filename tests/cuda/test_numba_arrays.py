@@ -30,7 +30,7 @@ class Numba(Cpu):
         return placed
 
     def get(self, array):
-        assert array.stream is self.stream
+        assert int(array.stream) == int(self.stream)
         self.wait()
         memory = np.empty(array.nbytes, np.uint8)
         self.device.transfer(memory.ctypes.data, array.device_ctypes_pointer.value, array.nbytes)
@@ -50,14 +50,45 @@ def numba(staging, request, monkeypatch):
 
     context = SimpleNamespace(memalloc=memalloc)
     monkeypatch.setattr("numba.cuda.cudadrv.devices.get_context", lambda: context)
+    monkeypatch.setattr(cuda, "current_context", lambda: context)
     monkeypatch.setattr(cuda, "gpus", [nullcontext()])
     yield Numba(staging.device, Stream(CUstream(0x77)), lambda: None)
+    nk.release_memory()
     assert {each.stream for each in request.getfixturevalue("driver").launches} == {0x77}
 
 
 @every([call("layer", 70, 16), call("batch", 9, 3)])
 def test_results_are_on_the_stream_of_x(numba, call):
     draw(call).check(numba)
+
+
+def test_a_repeated_call_neither_allocates_nor_plans(numba, monkeypatch):
+    case = draw(call("batch", 9, 3))
+    arguments, dy = case.arguments(numba), numba.put(case.dy)
+
+    def step():
+        arguments["x"].stream = Stream(
+            numba.stream.handle, external=True
+        )  # as `as_cuda_array` does
+        y, saved = nk.batch_norm_forward(**arguments)
+        return saved.operation, {"y": numba.get(y), "dx": numba.get(nk.backward(dy, saved).x)}
+
+    first, _ = step()
+    monkeypatch.setattr(libraries.NumbaArrays, "_allocate", None)
+    second, results = step()
+    assert second is first
+    assert_within_bounds(case.expected(), **results)
+
+
+def test_a_view_keeps_a_results_memory_from_reuse(numba):
+    first, second = draw(call("layer", 70, 16)), draw(call("layer", 70, 16), rng=1)
+    y = nk.layer_norm(**first.arguments(numba))
+    tail = y.gpu_data.view(3 * y.strides[0])  # as slicing does
+    expected, view = numba.get(y)[3:], DeviceNDArray((67, 16), y.strides, y.dtype, y.stream, tail)
+    del tail
+    del y
+    nk.layer_norm(**second.arguments(numba))
+    np.testing.assert_array_equal(numba.get(view), expected)
 
 
 def test_copies_and_views(numba):

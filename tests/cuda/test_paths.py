@@ -19,7 +19,9 @@ def test_path(driver, path):
 
 
 @pytest.mark.parametrize("sd", [1e-30, 1e30])
-@pytest.mark.parametrize("path", ["several rows a warp", "chains of rows", "runs", "long rows"])
+@pytest.mark.parametrize(
+    "path", ["several rows a warp", "chains of rows", "wide rows", "runs", "long rows"]
+)
 def test_values_and_gradients_at_the_ends_of_the_range(driver, path, sd):
     case = PATHS[path][0]()
     dy_scale = 3e37 if sd > 1 else 1e-38

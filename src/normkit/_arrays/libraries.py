@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import threading
 from abc import abstractmethod
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
 from functools import cache, lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from numba import cuda
+from numba.cuda.cudadrv.driver import MemoryPointer
 
 from normkit._arrays.device import DeviceArrays, size_in_bytes
 from normkit._core.arrays import Arrays, Form
 from normkit._core.backend import Array
+from normkit._cpu.runtime.buffers import shelf
 from normkit._cuda.runtime.driver import current_ordinal, ordinal_of
 from normkit._cuda.runtime.launch import open_device
 
@@ -21,7 +25,7 @@ def finder(kind: type) -> Callable[[Array], Arrays]:
     if any(base.__module__.partition(".")[0] == "cupy" for base in kind.__mro__):
         return lambda x: _cupy_arrays(x.data.device_id)
     if getattr(kind, "__cuda_ndarray__", False):
-        return lambda x: _numba_arrays(NumbaArrays.ordinal_of(x), x.stream)
+        return lambda x: _numba_arrays(NumbaArrays.ordinal_of(x), _Stream.of(x.stream))
     raise TypeError(
         f"x is a {kind.__module__}.{kind.__qualname__}: expected a CuPy, Numba, PyTorch, JAX or "
         "NumPy array. cupy.asarray(x) makes one without a copy."
@@ -115,15 +119,34 @@ class CupyArrays(_LibraryArrays):
         return self._current_stream().ptr
 
 
+@dataclass(frozen=True)
+class _Stream:
+    """Numba makes a new object for a stream each time that it wraps another library's array."""
+
+    handle: int
+    external: bool
+    numba_stream: Any = field(compare=False)
+
+    @classmethod
+    def of(cls, stream: Any) -> _Stream:
+        return cls(int(stream), bool(stream) and stream.external, stream)
+
+
+class _Block(NamedTuple):
+    """Not one of Numba's pointers, so every view of an array refers to it as its owner."""
+
+    memory: Any
+
+
 class NumbaArrays(_LibraryArrays):
     """Numba has no current stream, so work goes on the stream that x is bound to."""
 
     name, mover = "Numba", "numba.cuda.to_device"
     kind = cuda.devicearray.DeviceNDArray
 
-    def __init__(self, ordinal: int, stream: Any) -> None:
+    def __init__(self, ordinal: int, stream: _Stream) -> None:
         super().__init__(open_device(ordinal))
-        self._stream = stream
+        self._handle, self._stream = stream.handle, stream.numba_stream
 
     @staticmethod
     def ordinal_of(array: Array) -> int:
@@ -135,8 +158,19 @@ class NumbaArrays(_LibraryArrays):
         return tuple(None if v is None else (self.form(v), self.ordinal_of(v)) for v in values)
 
     def empty(self, form: Form) -> Array:
-        with cuda.gpus[self.device.ordinal]:
+        """Freeing Numba's memory waits for the GPU, so it is reused, in the order of its stream."""
+        size = size_in_bytes(form)
+        if not size:
             return self.kind(*form[:3], self._stream)
+        # One handle stands for every thread's own default stream.
+        source = shelf(("numba", self.device.ordinal, self._handle, threading.get_ident()), size)
+        block = source.take() or source.add(partial(self._allocate, source.size))
+        memory = MemoryPointer(block.memory.context, block.memory.device_pointer, size, block)
+        return self.kind(*form[:3], self._stream, memory)
+
+    def _allocate(self, size: int) -> _Block:
+        with cuda.gpus[self.device.ordinal]:
+            return _Block(cuda.current_context().memalloc(size))
 
     def view(self, array: Array, offset: int, form: Form) -> Array:
         memory = array.gpu_data.view(offset) if offset else array.gpu_data
@@ -146,7 +180,7 @@ class NumbaArrays(_LibraryArrays):
         return tuple(0 if b is None else b.device_ctypes_pointer.value or 0 for b in buffers)
 
     def stream(self) -> int:
-        return int(self._stream)
+        return self._handle
 
 
 _cupy_arrays = cache(CupyArrays)

@@ -21,7 +21,7 @@ def _require_extra() -> None:
     if find_spec("numba_cuda") is None:
         raise ImportError(
             "running on a GPU needs normkit's extra cu13, or cu12 for a CUDA 12 driver: "
-            "pip install 'numba-cuda[cu13]' adds what is missing"
+            "in a clone of normkit, pip install '.[cu13]' adds what is missing"
         )
 
 

@@ -132,7 +132,7 @@ def _take(self: Any, arguments: Objects) -> PythonObject:
 _shelves: weakref.WeakValueDictionary[Hashable, Shelf] = weakref.WeakValueDictionary()
 
 
-def shelf(kind: str, size: int) -> Shelf:
+def shelf(kind: Hashable, size: int) -> Shelf:
     return _shelves.get((kind, size)) or _shelves.setdefault((kind, size), Shelf(size))
 
 

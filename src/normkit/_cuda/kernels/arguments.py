@@ -19,6 +19,7 @@ CHAIN = 16
 
 Forward = named_tuple("Forward", FORWARD, "scratch", "seed")
 Backward = named_tuple("Backward", BACKWARD, "scratch", "seed")
+Forward.__module__ = Backward.__module__ = __name__  # where pickle looks
 
 
 class Copy(NamedTuple):

@@ -189,7 +189,7 @@ def merge_gradients(v: Specialization) -> Any:
         at, inside, channel = visit(merge, item, member, step)
         peaks = io.scratch + (merge.partials + 2 * merge.field)
         return (
-            load(io.scratch, at, inside, DOUBLE),
+            load(io.scratch, at, inside & (with_means or present(io.dbias)), DOUBLE),
             load(io.scratch + merge.field, at, inside, DOUBLE),
             load(peaks, divide(at - merge.partials, merge.sharing)[0], inside, zero),
             load(io.weight, channel, inside & (weighted and present(io.weight)), DOUBLE + 1),

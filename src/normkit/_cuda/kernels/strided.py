@@ -238,13 +238,13 @@ def strided_apply(v: Specialization) -> Any:
 def strided_backward(v: Specialization) -> Any:
     """With "sums", partial sums of dy and of dy * h, and the peak of dy. With "dx", that.
 
-    A moving weight multiplies dy in the sums.
+    A moving weight multiplies dy in the sums. With "given", dx does not depend on them.
     """
     locate, visit, along, abreast = _addressing(v)
     masked, add, lanes = v.mask_lanes > 0, v.add, lane_numbers(v.lanes)
     with_sums, with_dx = "sums" in v.options, "dx" in v.options
     moving_weight, moving_statistic = "moving_weight" in v.options, "moving_statistic" in v.options
-    given = with_sums and with_dx and not moving_statistic
+    given = "given" in v.options
     zero, zeros, no_weight = (
         v.full(0, abreast),
         v.full(0, v.lanes),

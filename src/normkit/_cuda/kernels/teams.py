@@ -12,6 +12,7 @@ from normkit._cuda.language import (
     device,
     high_product,
     maximum,
+    named_barrier,
     read_shared,
     thread,
     warp_max,
@@ -45,7 +46,8 @@ def divide(tile: Tile, divisor: Divisor) -> tuple[Tile, Tile]:
 class Teams(NamedTuple):
     """`spacing` teams of `size` threads interleave over a span, so that their loads coalesce.
 
-    A span is a power of two within a warp, or else the whole block.
+    A span is a power of two within a warp, or else whole warps: the whole block, unless the
+    kernel sums with `own_team_sum`.
     """
 
     spacing: int
@@ -77,21 +79,31 @@ def _add(a: Tile, b: Tile) -> Tile:
     return a + b
 
 
-def _over_team(combine: Callable[..., Tile], over_warp: Callable[..., Tile]) -> Callable[..., Tile]:
+def _over_team(
+    combine: Callable[..., Tile], over_warp: Callable[..., Tile], several_spans: bool = False
+) -> Callable[..., Tile]:
+    @device
+    def wait(teams: Teams, span: Tile) -> None:
+        if several_spans:
+            named_barrier(span + 1, teams.span.value)
+        else:
+            barrier()
+
     @device
     def reduce(teams: Teams, tile: Tile) -> Tile:
-        """Every member gets the same bits. All of a block's threads must call this together."""
+        """Every member gets the same bits. All of a span's warps must call this together."""
         tile = over_warp(tile, teams.mates)
         if teams.warps > 1:
-            lane = thread() & (WARP - 1)
-            barrier()  # the last reduction may still be reading
+            lane, slots = thread() & (WARP - 1), teams.warps * teams.spacing
+            span = divide(thread(), teams.span)[0] if several_spans else lane * 0
+            wait(teams, span)  # the last reduction may still be reading
             write_shared(0, (thread() >> 5) * teams.spacing + lane, lane < teams.spacing, tile)
-            barrier()
-            slots = teams.warps * teams.spacing
-            tile = read_shared(0, lane, lane < slots, tile)
+            wait(teams, span)
+            own = span * slots + lane
+            tile = read_shared(0, own, lane < slots, tile)
             first = WARP
             while first < slots:
-                tile = combine(tile, read_shared(0, lane + first, lane + first < slots, tile))
+                tile = combine(tile, read_shared(0, own + first, lane + first < slots, tile))
                 first = advance(first, WARP)
             tile = over_warp(tile, teams.mates)
         return tile
@@ -101,8 +113,11 @@ def _over_team(combine: Callable[..., Tile], over_warp: Callable[..., Tile]) -> 
 
 team_sum = _over_team(_add, warp_sum)
 team_max = _over_team(maximum, warp_max)  # of magnitudes
+# Its barriers leave the block's other spans running. A multiprocessor has few, so they cost blocks.
+own_team_sum = _over_team(_add, warp_sum, several_spans=True)
 
 
 def shared_bytes(teams: Teams, tile_size: int, itemsize: int) -> int:
     """The shared memory that reducing such tiles takes."""
-    return teams.warps * teams.spacing * (tile_size | 1) * itemsize if teams.warps > 1 else 0
+    warps = teams.per_block * teams.size // WARP
+    return warps * teams.spacing * (tile_size | 1) * itemsize if teams.warps > 1 else 0

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from normkit._core.backend import FLOAT64
 from normkit._cuda.language.memory import (
+    afresh,
     as_stored,
     fetch,
     load,
@@ -22,6 +23,7 @@ from normkit._cuda.language.memory import (
     read_shared,
     store,
     unpack,
+    update_shared,
     write_shared,
 )
 from normkit._cuda.language.tiles import (
@@ -33,6 +35,7 @@ from normkit._cuda.language.tiles import (
     Constant,
     Emitted,
     Emitter,
+    PackedType,
     TileType,
     common_shape,
     common_type,
@@ -42,6 +45,7 @@ from normkit._cuda.language.tiles import (
 
 __all__ = [
     "advance",
+    "afresh",
     "any_of",
     "as_stored",
     "barrier",
@@ -55,6 +59,7 @@ __all__ = [
     "high_product",
     "load",
     "maximum",
+    "named_barrier",
     "prefetch",
     "present",
     "read_shared",
@@ -66,6 +71,7 @@ __all__ = [
     "unit_scale",
     "unpack",
     "unstack",
+    "update_shared",
     "warp_any",
     "warp_max",
     "warp_sum",
@@ -167,12 +173,30 @@ def stack(e: Emitter, upper: Emitted, lower: Emitted) -> Emitted:
     return Emitted(kind, e.vector(e.elements(upper.llvm) + e.elements(lower.llvm)))
 
 
-@primitive
-def unstack(e: Emitter, tile: Emitted) -> Emitted:
-    halves = np.split(indices(tile.type), [tile.type.shape[0] // 2])
-    kind = types.Tuple([TileType(tile.type.dtype, half.shape) for half in halves])
+def _tuple(e: Emitter, items: Sequence[Emitted]) -> Emitted:
+    kind = types.Tuple([item.type for item in items])
     pack = cgutils.pack_array if isinstance(kind, types.UniTuple) else cgutils.pack_struct
-    return Emitted(kind, pack(e, [e.pick(tile.llvm, half) for half in halves]))
+    return Emitted(kind, pack(e, [item.llvm for item in items]))
+
+
+def _halves(e: Emitter, whole: Emitted) -> list[Emitted]:
+    kind = whole.type
+    if isinstance(kind, types.BaseTuple):
+        items = map(Emitted, kind, cgutils.unpack_tuple(e, whole.llvm, len(kind)))
+        return [_tuple(e, half) for half in zip(*(_halves(e, item) for item in items), strict=True)]
+    packed = isinstance(kind, PackedType)
+    tile = kind.tile if packed else kind
+    chunks, lanes = tile.shape
+    halves = []
+    for half in np.split(np.arange(kind.llvm.count).reshape(chunks, -1), [chunks // 2]):
+        own, vector = TileType(tile.dtype, (len(half), lanes)), e.pick(whole.llvm, half)
+        halves.append(Emitted(PackedType(kind.stored, own, vector.type) if packed else own, vector))
+    return halves
+
+
+@primitive
+def unstack(e: Emitter, whole: Emitted) -> Emitted:
+    return _tuple(e, _halves(e, whole))
 
 
 def _pairwise(combine: Callable[[Any, Any], Any], terms: list[Any]) -> Any:
@@ -226,6 +250,13 @@ def block(e: Emitter) -> Emitted:
 @primitive
 def barrier(e: Emitter) -> None:
     _nvvm(e, "barrier0", ir.VoidType())
+
+
+@primitive
+def named_barrier(e: Emitter, number: Emitted, threads: Emitted) -> None:
+    word = TileType(np.dtype(np.int32), (1, 1))
+    operands = [e.elements(e.spread(each, word))[0] for each in (number, threads)]
+    _nvvm(e, "barrier.sync.cnt", ir.VoidType(), *operands)
 
 
 @primitive

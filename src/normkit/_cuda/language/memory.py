@@ -139,6 +139,14 @@ def unpack(e: Emitter, packed: Emitted) -> Emitted:
 
 
 @primitive
+def afresh(e: Emitter, packed: Emitted) -> Emitted:
+    def moved(word: Any) -> Any:
+        return e.ptx(f"mov.b{word.type.width} $0, $1;", word.type, word, volatile=True)
+
+    return e.map(moved, packed)
+
+
+@primitive
 def load(e: Emitter, pointer: Emitted, at: Emitted, valid: Emitted, fill: Emitted) -> Emitted:
     return unpack(e, fetch(e, pointer, at, valid, fill))
 
@@ -188,6 +196,15 @@ def write_shared(e: Emitter, offset: Emitted, slot: Emitted, valid: Emitted, til
         places = _slot(e, offset, slot, tile.type)
         for element, place in zip(e.elements(tile.llvm), places, strict=True):
             e.store(element, place)
+
+
+@primitive
+def update_shared(
+    e: Emitter, offset: Emitted, slot: Emitted, factor: Emitted, tile: Emitted
+) -> None:
+    factors, places = e.elements(e.spread(factor, tile.type)), _slot(e, offset, slot, tile.type)
+    for element, each, place in zip(e.elements(tile.llvm), factors, places, strict=True):
+        e.store(e.fadd(e.fmul(e.load(place), each), element), place)
 
 
 @primitive

@@ -64,6 +64,9 @@ def stack(upper: Any, lower: Any) -> Any:
 
 
 def unstack(tile: Any) -> Any:
+    """The upper and the lower chunks, of a tile or of each tile in a tuple."""
+    if isinstance(tile, tuple):
+        return tuple(zip(*map(unstack, tile), strict=True))
     return tile[: len(tile) // 2], tile[len(tile) // 2 :]
 
 
@@ -133,6 +136,11 @@ def unpack(fetched: Any) -> Any:
     return fetched
 
 
+def afresh(fetched: Any) -> Any:
+    """The same, but the compiler unpacks it again and does not keep the wider values."""
+    return fetched
+
+
 load = fetch
 
 
@@ -176,6 +184,16 @@ def write_shared(offset: int, slot: Any, valid: Any, tile: Any) -> None:
 def read_shared(offset: int, slot: Any, valid: Any, like: Any) -> Any:
     """Read such a slot; 0 if not valid."""
     return _of_block("shared", {})[offset, slot.item()] if np.all(valid) else np.zeros_like(like)
+
+
+def update_shared(offset: int, slot: Any, factor: Any, tile: Any) -> None:
+    """slot = slot * factor + tile, an element at a time, which takes no registers."""
+    write_shared(offset, slot, True, read_shared(offset, slot, True, tile) * factor + tile)
+
+
+def named_barrier(number: Any, threads: int) -> None:
+    """Wait for this many threads, in whole warps. Numbers go from 1 to 15."""
+    _of_block(f"barrier{number.item()}", threading.Barrier(threads)).wait(timeout=60)
 
 
 def _from_warp(value: Any) -> list[Any]:

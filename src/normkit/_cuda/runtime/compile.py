@@ -1,4 +1,8 @@
-"""From a kernel variant to machine code, through a disk cache."""
+"""From a kernel variant to machine code, through a disk cache.
+
+Kernels reach the linker as LTO IR. It would assemble PTX as relocatable code, which takes more
+registers: on Ampere and Ada the row kernels then spill.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +15,7 @@ from dataclasses import replace
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 import numba
@@ -23,6 +28,7 @@ from normkit._cuda.kernels.arguments import STREAMED, Specialization
 from normkit._cuda.language.tiles import PointerType
 
 Capability = tuple[int, int]
+OLDEST = (8, 0)
 
 
 def entry_name(variant: Specialization) -> str:
@@ -30,39 +36,58 @@ def entry_name(variant: Specialization) -> str:
     return "_".join(["normkit", variant.build.__name__, *sorted(variant.options)])
 
 
-def to_ptx(variant: Specialization, arguments: tuple[Any, ...], capability: Capability) -> str:
-    """Only the types of `arguments` matter."""
+def symbol(code: bytes) -> bytes:
+    """The kernel's name in its code, as Numba has mangled it."""
+    return re.findall(rb"_ZN\d+normkit_\w+", code)[0]
+
+
+def to_ir(variant: Specialization, arguments: tuple[Any, ...]) -> bytes:
+    """It links for any supported GPU. Only the types of `arguments` matter."""
     names = variant.buffers._fields[:-1]
     pointers = [PointerType(variant.pointer_dtype(name), name in STREAMED) for name in names]
     buffers = types.NamedTuple([*pointers, types.uint64], variant.buffers)
     signature = (buffers, *map(cuda.typing.typeof.typeof, arguments))
-    kernel = variant.build(variant).py_func
-    ptx, _ = cuda.compile_ptx(kernel, signature, cc=capability, launch_bounds=variant.bounds)
-    return ptx.replace(re.findall(r"\.entry (\w+)", ptx)[0], entry_name(variant))
+    source = variant.build(variant).py_func
+    kernel = FunctionType(source.__code__, source.__globals__, closure=source.__closure__)
+    kernel.__module__, kernel.__qualname__ = entry_name(variant), "kernel"
+    options = {"cc": OLDEST, "launch_bounds": variant.bounds}
+    return cuda.compile(kernel, signature, device=False, abi="numba", output="ltoir", **options)[0]
 
 
-def assemble(ptx: str, capability: Capability) -> tuple[bytes, str]:
-    """The machine code, and the assembler's report on its registers and stack."""
-    options = ["-arch=sm_{}{}".format(*capability), "-Xptxas=-v", "-verbose", "-no-cache"]
+def link(ir: bytes, capability: Capability, output: str = "cubin") -> tuple[bytes, str]:
+    """The machine code, and the assembler's report on its registers and stack. Or the "ptx"."""
+    options = ["-arch=sm_{}{}".format(*capability), "-lto", "-no-cache"]
+    options += ["-ptx"] if output == "ptx" else ["-Xptxas=-v", "-verbose"]
+
+    def read(what: str) -> bytes:
+        content = bytearray(getattr(nvjitlink, f"get_{what}_size")(linker))
+        getattr(nvjitlink, f"get_{what}")(linker, content)
+        return bytes(content)
+
     linker = nvjitlink.create(len(options), options)
     try:
-        source = ptx.encode()
-        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, source, len(source), "normkit")
+        nvjitlink.add_data(linker, nvjitlink.InputType.LTOIR, ir, len(ir), "normkit")
         nvjitlink.complete(linker)
-        code = bytearray(nvjitlink.get_linked_cubin_size(linker))
-        report = bytearray(nvjitlink.get_info_log_size(linker))
-        nvjitlink.get_linked_cubin(linker, code)
-        nvjitlink.get_info_log(linker, report)
+        return read(f"linked_{output}"), read("info_log").decode()
+    except nvjitlink.nvJitLinkError as error:
+        log = read("error_log").decode().strip("\0\n")
+        raise RuntimeError(
+            "nvJitLink {}.{} cannot link a kernel for sm_{}{}: ".format(
+                *nvjitlink.version(), *capability
+            )
+            + f"{log or error}\nIt must be at least as new as NVVM, which compiled the kernel. "
+            "normkit's extra cu13, or cu12, installs both from one release."
+        ) from error
     finally:
         nvjitlink.destroy(linker)
-    return bytes(code), report.decode()
 
 
 @cache
 def _environment() -> bytes:
     here = Path(__file__).parents[1]
-    borrowed = [here.parent / name for name in ("_math/dropout.py", "_calls/running.py")]
-    sources = [*here.glob("kernels/*.py"), *here.glob("language/*.py"), Path(__file__), *borrowed]
+    names = "_core/operands.py", "_math/dropout.py", "_math/running.py", "_calls/running.py"
+    sources = [*here.glob("kernels/*.py"), *here.glob("language/*.py"), Path(__file__)]
+    sources += [here.parent / name for name in names if (here.parent / name).exists()]
     tools = version("numba-cuda"), nvjitlink.version()
     return repr(tools).encode() + b"".join(source.read_bytes() for source in sorted(sources))
 
@@ -79,7 +104,7 @@ def machine_code(
         stored = path.read_bytes()
         if hashlib.sha256(stored[32:]).digest() == stored[:32]:
             return stored[32:]
-    code, _ = assemble(to_ptx(variant, arguments, capability), capability)
+    code, _ = link(to_ir(variant, arguments), capability)
     with contextlib.suppress(OSError):  # no folder is writable, or the disk is full
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:

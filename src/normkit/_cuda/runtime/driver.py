@@ -18,7 +18,6 @@ from normkit._cuda.kernels.arguments import Specialization
 from normkit._cuda.runtime import compile
 from normkit._cuda.schedule import Chip, Launch
 
-_OLDEST = (8, 0)
 _MOST_PARAMETER_BYTES = 4096
 _CODES = {int: "q", float: "d", np.float64: "d", np.float32: "f"}
 
@@ -93,15 +92,16 @@ class Gpu:
             attribute("COMPUTE_CAPABILITY_MAJOR"),
             attribute("COMPUTE_CAPABILITY_MINOR"),
         )
-        if self.capability < _OLDEST:
+        if self.capability < compile.OLDEST:
             raise RuntimeError(
                 "GPU {} has compute capability {}.{}: normkit needs {}.{} (Ampere) or later".format(
-                    ordinal, *self.capability, *_OLDEST
+                    ordinal, *self.capability, *compile.OLDEST
                 )
             )
         self.ordinal = ordinal
-        self.chip = Chip(attribute("MULTIPROCESSOR_COUNT"))
-        self._most_shared = attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+        self.chip = Chip(
+            attribute("MULTIPROCESSOR_COUNT"), attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+        )
         self._context = _checked(driver.cuDevicePrimaryCtxRetain(device))
         self._functions: dict[Specialization, Any] = {}
         self._loading = threading.Lock()
@@ -119,16 +119,21 @@ class Gpu:
         with self._loading:
             if variant not in self._functions:
                 with self._current():
-                    code = compile.machine_code(variant, launch.arguments, self.capability)
-                    module = _checked(driver.cuModuleLoadData(code))
-                    name = compile.entry_name(variant).encode()
-                    function = _checked(driver.cuModuleGetFunction(module, name))
-                    limit = (
-                        driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-                    )
-                    _checked(driver.cuFuncSetAttribute(function, limit, self._most_shared))
-                self._functions[variant] = function
+                    self._functions[variant] = self._load(launch)
             return self._functions[variant]
+
+    def _load(self, launch: Launch) -> Any:
+        code = compile.machine_code(launch.variant, launch.arguments, self.capability)
+        module = _checked(driver.cuModuleLoadData(code))
+        function = _checked(driver.cuModuleGetFunction(module, compile.symbol(code)))
+        # The GPU's limit covers the shared memory that the code itself declares, too.
+        keys = driver.CUfunction_attribute
+        static = _checked(
+            driver.cuFuncGetAttribute(keys.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
+        )
+        most = keys.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, self.chip.shared - static
+        _checked(driver.cuFuncSetAttribute(function, *most))
+        return function
 
     def program(self, launches: Sequence[Launch]) -> Callable[[tuple[int, ...], int], None]:
         """A function of the buffers and a stream that queues these launches."""

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache, lru_cache
+from operator import itemgetter, not_
 from typing import Any, Protocol
 
 import numpy as np
 
 from normkit._core.arrays import Arrays, Form
 from normkit._core.backend import Array, Problem
+from normkit._core.operands import BACKWARD, FORWARD, Operand
 from normkit._cuda import schedule
+from normkit._cuda.kernels.arguments import STREAMED
 from normkit._cuda.language import SIMULATED
 from normkit._cuda.schedule import WIDEST_ACCESS, Chip, Launch
 
@@ -63,31 +67,28 @@ def update_running(
     _updater(device, dtype, channels, momentum, unbiased)((*addresses, 0), stream)
 
 
-class CudaKernels:
-    def __init__(self, problem: Problem, device: Device) -> None:
-        self._problem, self._device = problem, device
+# The buffers that kernels may access 16 bytes at a time.
+_IN_CHUNKS = {"weight", "bias", "stats", *STREAMED}
+
+
+class _Launcher:
+    """One direction of a problem. Its programs differ in alignment and in the buffers present."""
+
+    def __init__(self, problem: Problem, device: Device, operands: tuple[Operand, ...]) -> None:
+        self._problem, self._device, self._operands = problem, device, operands
+        self._in_chunks = itemgetter(
+            *(i for i, each in enumerate(operands) if each.name in _IN_CHUNKS)
+        )
         self._programs: dict[Hashable, Any] = {}
 
-    def forward(self, arrays: Arrays, buffers: tuple[Array, ...], seed: int) -> None:
+    def __call__(self, arrays: Arrays, buffers: tuple[Array, ...], seed: int) -> None:
         addresses = arrays.addresses(buffers)
-        x, weight, bias, _, residual, _, _, _, y, total, stats, _ = addresses
-        aligned = not (x | weight | bias | residual | y | total | stats) % WIDEST_ACCESS
-        self._run((schedule.forward, arrays, aligned, not y), addresses, seed)
-
-    def backward(self, arrays: Arrays, buffers: tuple[Array, ...], seed: int) -> None:
-        addresses = arrays.addresses(buffers)
-        dy, dtotal, means, x, weight, _, stats, dx, dweight, dbias, dresidual = addresses
-        aligned = not (dy | x | weight | stats | dtotal | dx | dresidual) % WIDEST_ACCESS
-        key = schedule.backward, arrays, aligned, not means, not (dweight or dbias)
-        self._run(key, addresses, seed)
-
-    def _run(self, key: tuple[Any, ...], addresses: tuple[int, ...], seed: int) -> None:
-        """The key is the scheduler, its caller, the alignment, and whatever decides `needs`."""
-        arrays = key[1]
+        aligned = math.gcd(WIDEST_ACCESS, *self._in_chunks(addresses)) == WIDEST_ACCESS
+        key = arrays, aligned, *map(not_, addresses)
         try:
             run, new_scratch = self._programs[key]
         except KeyError:
-            run, new_scratch = self._programs[key] = self._prepare(addresses, *key[:3])
+            run, new_scratch = self._programs[key] = self._prepare(arrays, aligned, addresses)
         if new_scratch is None:
             run((*addresses, 0, seed), arrays.stream())
         else:
@@ -95,10 +96,20 @@ class CudaKernels:
             scratch = (new_scratch(),)
             run((*addresses, *arrays.addresses(scratch), seed), arrays.stream())
 
-    def _prepare(self, addresses: tuple[int, ...], plan: Any, arrays: Arrays, aligned: bool) -> Any:
-        launches, scratch = plan(self._problem, self._device.chip, aligned)
-        named = dict(zip(launches[0].variant.buffers._fields, addresses, strict=False))
-        needed = [each for each in launches if not each.needs or any(map(named.get, each.needs))]
-        compute = self._problem.compute
-        form = Form((scratch,), (compute.itemsize,), compute)
+    def _prepare(self, arrays: Arrays, aligned: bool, addresses: tuple[int, ...]) -> Any:
+        problem, chip = self._problem, self._device.chip
+        present = {each.name for each, at in zip(self._operands, addresses, strict=True) if at}
+        if self._operands is FORWARD:
+            launches, scratch = schedule.forward(problem, chip, aligned)
+        else:
+            parameters = bool(present & {"dweight", "dbias"})
+            launches, scratch = schedule.backward(problem, chip, aligned, parameters)
+        needed = [each for each in launches if present.issuperset(each.needs)]
+        form = Form((scratch,), (problem.compute.itemsize,), problem.compute)
         return self._device.program(needed), arrays.allocator(form) if scratch else None
+
+
+class CudaKernels:
+    def __init__(self, problem: Problem, device: Device) -> None:
+        self.forward: Any = _Launcher(problem, device, FORWARD)
+        self.backward: Any = _Launcher(problem, device, BACKWARD)

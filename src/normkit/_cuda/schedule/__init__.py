@@ -33,6 +33,10 @@ def forward(problem: Problem, chip: Chip, aligned: bool) -> Schedule:
     return rows.forward(direction) or strided.forward(direction)
 
 
-def backward(problem: Problem, chip: Chip, aligned: bool) -> Schedule:
+def backward(problem: Problem, chip: Chip, aligned: bool, parameters: bool = True) -> Schedule:
+    """`parameters` says that their gradients are wanted, if the problem has any."""
     direction = Direction(problem, chip, aligned, Backward)
-    return rows.backward(direction) or strided.backward(direction)
+    sums = ["dweight", "dbias"] if problem.bias is not None else ["dweight"]
+    if not parameters or (problem.weight is None and problem.bias is None):
+        sums = []
+    return rows.backward(direction, sums) or strided.backward(direction, bool(sums))

@@ -18,9 +18,11 @@ class Chip(NamedTuple):
     """A GPU's size, and the block sizes that suit it."""
 
     multiprocessors: int
+    shared: int = 99 * 1024  # the most bytes that a block can have; no supported GPU has fewer
     small_block: int = 128  # for teams within a warp
     walk_block: int = 256
     big_block: int = 512  # the most threads that can have 128 registers each
+    summing_block: int = 512  # several teams, which join their parameter gradients
     chain: int = CHAIN
 
     def teams(self, spacing: int, size: int) -> Teams:
@@ -29,7 +31,7 @@ class Chip(NamedTuple):
 
 
 # With this, shapes small enough to emulate reach every kernel and every level of merging.
-SMALL_CHIP = Chip(2, small_block=64, walk_block=64, big_block=64, chain=2)
+SMALL_CHIP = Chip(2, small_block=64, walk_block=64, big_block=64, summing_block=64, chain=2)
 
 
 class Launch(NamedTuple):
@@ -38,7 +40,7 @@ class Launch(NamedTuple):
     threads: int
     shared: int  # bytes
     arguments: tuple[Any, ...]  # those after the buffers
-    needs: tuple[str, ...] = ()  # skip the launch unless one of these buffers is present
+    needs: tuple[str, ...] = ()  # skip the launch unless these buffers are present
 
 
 class Schedule(NamedTuple):

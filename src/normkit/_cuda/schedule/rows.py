@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from normkit._cuda.kernels import rows
+from normkit._cuda.kernels import row_gradients, rows
 from normkit._cuda.kernels.arguments import CHAIN, Specialization
 from normkit._cuda.kernels.teams import WARP, Divisor, Teams, shared_bytes
 from normkit._cuda.schedule import small
@@ -21,31 +21,43 @@ from normkit._cuda.schedule.common import (
 )
 
 _ACROSS_LANES, _ACROSS_SPACING = 4, 8
+_DECLARED_SHARED = 64  # room for any that the linker adds to a kernel
 _FULL_SIZE = 512  # `Chip.big_block` on real hardware
 
 
 class Tiling(NamedTuple):
     chunks: tuple[int, ...]  # the choices, best first
     threads: int  # on a multiprocessor: 1024 leave each 64 registers, 768 leave 80, and 512 128
+    most: int | None = None  # in a block, if not as many
+    options: tuple[str, ...] = ()
 
 
 def _forward_tilings(direction: Direction, lanes: int, options: list[str]) -> list[Tiling]:
-    """The first that fits is taken. Later ones spill a little, which still beats a second read."""
+    """The first that fits is taken. Later ones may spill a little, which beats a second read.
+
+    Where it can, a multiprocessor gets two blocks, so that one loads while the other sums.
+    """
     if lanes == 1:
         return [Tiling((8,), 768), Tiling((16,), 1024)]
-    roomy = 512 if direction.crowded or "across" in options else 768
+    plain = not direction.crowded and "across" not in options
     if lanes * direction.itemsize > 16:
-        return [Tiling((4, 3, 2), roomy), Tiling((4,), 1024)]
-    plain = not direction.crowded and direction.itemsize == 4 and "across" not in options
-    return [Tiling((4, 3, 2), 1024 if plain else 768), Tiling((8,), 512), Tiling((8,), 1024)]
+        if plain:  # takes 72 registers, which leave room for two blocks of 448 threads
+            return [Tiling((4, 3, 2), 768, most=448), Tiling((8,), 1024, 512, ("wide",))]
+        return [Tiling((4, 3, 2), 512), Tiling((4,), 1024)]
+    if plain and direction.itemsize == 4:
+        return [Tiling((4, 3, 2), 1024, most=512), Tiling((8,), 1024, options=("wide",))]
+    return [Tiling((4, 3, 2), 768), Tiling((8,), 512), Tiling((8,), 1024)]
 
 
 def _backward_tilings(direction: Direction, lanes: int, options: list[str]) -> list[Tiling]:
-    if lanes == 1:
-        return [Tiling((8,), 512)]
-    if lanes * direction.itemsize > 16:
-        return [Tiling((2,), 512), *[Tiling((4,), 512)] * ("per_chunk" in options)]
-    return [Tiling((4, 3), 512), *[Tiling((8,), 512)] * ("per_chunk" in options)]
+    halves = lanes * direction.itemsize > 16
+    usual = Tiling((8,) if lanes == 1 else (2,) if halves else (4, 3), 512)
+    if "across" in options:
+        return [usual]
+    # With a weight for each chunk, the sums are few enough to stay in registers.
+    more = () if "per_chunk" in options else ("wide",)
+    longer = (16,) if lanes == 1 else (4, 8) if halves else (8,)
+    return [usual, *(Tiling((chunks,), 512, None, more) for chunks in longer)]
 
 
 def _looks_ahead(direction: Direction, variant: Specialization) -> bool:
@@ -79,22 +91,22 @@ def _fit(
             round_up_to_power_of_two(threads) if threads <= WARP else ceil_div(threads, WARP) * WARP
         )
 
-    for choices, threads in tilings(direction, lanes, options):
-        most = threads * direction.chip.big_block // _FULL_SIZE
-        if fitting := [chunks for chunks in choices if span(chunks) <= most]:
+    for tiling in tilings(direction, lanes, options):
+        most = (tiling.most or tiling.threads) * direction.chip.big_block // _FULL_SIZE
+        if fitting := [chunks for chunks in tiling.chunks if span(chunks) <= most]:
             break
     else:
         return None
     chunks = min(fitting, key=lambda chunks: chunks * span(chunks))
     variant = direction.variant(
         build,
-        options,
+        [*options, *tiling.options],
         ("dtype", *arrays),
         chunks=chunks,
         lanes=lanes,
         mask_lanes=direction.mask_lanes(lanes, mask_varies),
         add=direction.problem.add,
-        bounds=(threads, 1),
+        bounds=(tiling.threads, 1),
     )
     return variant, rows.Rows(
         teams=direction.chip.teams(spacing, span(chunks) // spacing),
@@ -118,46 +130,62 @@ def forward(direction: Direction) -> Schedule | None:
     return Schedule([Launch(variant, *grid, shared, (geometry, direction.numbers))], 0)
 
 
-def backward(direction: Direction) -> Schedule | None:
-    if not (found := _fit(direction, rows.rows_backward, _backward_tilings, "weight")):
+def _several_teams(teams: Teams, needed: int, most_threads: int) -> Teams:
+    """Each block writes partial sums for all of its weights, so blocks are as large as can be."""
+    span = teams.span.value
+    threads = min(max(most_threads // span, 1), needed) * span
+    return Teams.of(teams.spacing, teams.size, ceil_div(threads, WARP) * WARP)
+
+
+def backward(direction: Direction, sums: list[str]) -> Schedule | None:
+    if not (found := _fit(direction, row_gradients.rows_backward, _backward_tilings, "weight")):
         return None
     variant, geometry = found
-    if _looks_ahead(direction, variant):
-        variant = replace(variant, options=variant.options | {"ahead"})
-    layout, chip, teams = direction.layout, direction.chip, geometry.teams
-    threads, span, (together, weight_lanes) = (
-        threads_of(teams),
-        teams.span.value,
-        rows.lanes_of(variant),
-    )
+    options = [*sums, *["ahead"] * _looks_ahead(direction, variant)]
+    variant = replace(variant, options=variant.options.union(options))
+    layout, chip, itemsize = direction.layout, direction.chip, direction.itemsize
+    together, weight_lanes = rows.lanes_of(variant)
     if layout.weight_on_outer:
-        sets, cells = 1, teams.spacing
+        sets, cells = 1, geometry.teams.spacing
     else:
         sets, cells = layout.groups, ceil_div(layout.inner, variant.lanes)
+    teams, in_set = geometry.teams, layout.statistics // (together * sets)
+    if sums:
+        teams = _several_teams(teams, ceil_div(in_set, teams.spacing), chip.summing_block)
+    threads, span = threads_of(teams), teams.span.value
 
-    # As few blocks as fill the chip, unless their two levels of sums would grow too long.
+    # As few blocks as fill the chip, unless their sums would grow too long. One level of twice the
+    # length rounds as often as two levels do.
     resident = max(variant.bounds[0] * chip.big_block // _FULL_SIZE // threads, 1)
-    batches = ceil_div(layout.statistics // (together * sets), teams.per_block)
-    steps = steps_each(sets, batches, chip.chain * CHAIN, chip.multiprocessors * resident)
+    batches, longest = ceil_div(in_set, teams.per_block), 2 if "wide" in variant.options else CHAIN
+    steps = steps_each(sets, batches, chip.chain * longest, chip.multiprocessors * resident)
     splits = ceil_div(batches, steps)
 
-    mates = Teams.of(span, threads // span, threads) if span <= WARP else Teams.of(1, 1, threads)
-    everyone, sums = Teams.of(1, threads, threads), 2 * variant.chunks * weight_lanes
-    reduced = (teams, 3 * together), (mates, sums), (everyone, 1)
-    rounds = rows.Rounds(
+    everyone, apart = Teams.of(1, threads, threads), max(span, WARP)
+    rounds = row_gradients.Rounds(
         sets=Divisor.of(sets),
         splits=splits,
         steps=steps,
-        mates=mates,
         everyone=everyone,
-        totals=max(shared_bytes(*each, direction.itemsize) for each in reduced),
+        mates=(WARP - 1) & -span if span < WARP else 0,
+        apart=apart,
+        reach=round_up_to_power_of_two(threads // apart) // 2 * apart,
+        totals=max(
+            shared_bytes(teams, 3 * together, itemsize), shared_bytes(everyone, 1, itemsize)
+        ),
         cells=layout.channels * cells // sets,
         field=splits * layout.channels * cells,
     )
-    shared = rounds.totals + threads * (sums | 1) * direction.itemsize
-    main = Launch(variant, splits * sets, threads, shared, (geometry, rounds, direction.numbers))
+    pieces = row_gradients.pieces_of(variant)
+    slot = len(sums) * variant.chunks * weight_lanes // pieces | 1
+    shared = rounds.totals + pieces * threads * slot * itemsize * bool(sums)
+    if shared > chip.shared - _DECLARED_SHARED:
+        return None
+    arguments = geometry._replace(teams=teams), rounds, direction.numbers
+    main = Launch(variant, splits * sets, threads, shared, arguments)
+    if not sums:
+        return Schedule([main], 0)
     sizes = small.merge_sizes(chip, 1, splits, layout.channels, 1, cells, 0)
-    last = small.merge_gradients(
-        direction, sizes._replace(sharing=Divisor.of(rounds.cells)), "parameters"
-    )
+    sizes = sizes._replace(sharing=Divisor.of(rounds.cells))
+    last = small.merge_gradients(direction, sizes, "parameters")
     return Schedule([main, last], 2 * rounds.field + main.blocks)

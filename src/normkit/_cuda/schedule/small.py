@@ -73,7 +73,7 @@ def merge_gradients(direction: Direction, sizes: merge.Merge, *options: str) -> 
         ("weight", "bias") if "parameters" in options else ("weight",) * ("weighted" in options)
     )
     variant = direction.variant(merge.merge_gradients, options, arrays, chunks=_CHUNKS)
-    return _launch(direction, variant, sizes, *(() if "means" in options else ("dweight", "dbias")))
+    return _launch(direction, variant, sizes)
 
 
 def table(direction: Direction, build: Callable[..., Any], array: str, *needs: str) -> Launch:

@@ -176,40 +176,40 @@ def forward(direction: Direction) -> Schedule:
     )
 
 
-def backward(direction: Direction) -> Schedule:
+def backward(direction: Direction, with_parameters: bool) -> Schedule:
     view, by_weight = _views(direction)
 
     def walk(view: _View, *options: str) -> Launch:
         arrays = () if options == ("sums",) else ("weight",)
         return _pass(direction, strided.strided_backward, view, [*options], *arrays)
 
-    def parameters(launch: Launch) -> Launch:
-        return small.merge_gradients(
-            direction, _partials(direction, launch, by_weight=True), "parameters"
-        )
+    def parameters(launch: Launch) -> list[Launch]:
+        if not with_parameters:
+            return []
+        sizes = _partials(direction, launch, by_weight=True)
+        return [small.merge_gradients(direction, sizes, "parameters")]
 
+    beside_dx = ["sums"] * with_parameters
     if direction.problem.given is not None:
-        both = walk(view, "sums", "dx")
-        launches = [
-            small.table(direction, merge.given_means, "weight", "means"),
-            both,
-            parameters(both),
-        ]
+        last = walk(view, *beside_dx, "dx", "given")
+        table = small.table(direction, merge.given_means, "weight", "means")
+        launches = [table, last, *parameters(last)]
     elif by_weight is not None:
         sums = walk(view, "sums", "moving_weight")
-        both = walk(by_weight, "sums", "dx", "moving_statistic")
+        last = walk(by_weight, *beside_dx, "dx", "moving_statistic")
         means = small.merge_gradients(direction, _partials(direction, sums), "means")
-        launches = [sums, means, both, parameters(both)]
+        launches = [sums, means, last, *parameters(last)]
     else:
-        sums = walk(view, "sums")
+        sums, last = walk(view, "sums"), walk(view, "dx")
         sizes = _partials(direction, sums)
         if sizes == _partials(direction, sums, by_weight=True):
             merges = [small.merge_gradients(direction, sizes, "weighted", "means", "parameters")]
         else:
             merges = [
                 small.merge_gradients(direction, sizes, "weighted", "means"),
-                parameters(sums),
+                *parameters(sums),
             ]
-        launches = [sums, *merges, walk(view, "dx")]
+        launches = [sums, *merges, last]
     walks = [launch.arguments[0] for launch in launches if "sums" in launch.variant.options]
-    return Schedule(launches, max(each.partials + 3 * each.field for each in walks))
+    partial_sums = max((3 * each.field for each in walks), default=0)
+    return Schedule(launches, last.arguments[0].partials + partial_sums)
