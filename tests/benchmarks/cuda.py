@@ -28,6 +28,17 @@ LARGE = [
     Workload("group", (160, 64, 64, 320), groups=32, dtype=HALF),
     Workload("instance", (192, 128, 64, 64), axis=1),
 ]
+# What one layer of a model gets in a training step: 6 to 70 MB.
+MODEL = [
+    Workload("layer", (8192, 768), dtype=HALF),
+    Workload("rms", (4096, 4096), dtype=HALF),
+    Workload("batch", (64, 56, 56, 64), dtype=HALF),
+    Workload("group", (4, 320, 64, 64), axis=1, groups=32, dtype="float16"),
+    Workload("rms", (8192, 4096), dtype=HALF, add=True),
+    Workload("layer", (4096, 1024)),
+    Workload("batch", (64, 512, 7, 7), axis=1),
+    Workload("layer", (8192, 1024), dtype=HALF, add=True, dropout=0.1),
+]
 # So small that the host's time is all there is.
 SMALL = [
     Workload("layer", (8, 768)),

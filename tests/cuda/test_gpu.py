@@ -16,6 +16,8 @@ pytestmark = pytest.mark.gpu
 FAMILIES = [
     call("layer", 4100, 256),
     call("rms", 40, 4096),
+    call("layer", 40, 16_384),
+    call("rms", 300, 1001),
     call("layer", 3, 70_000),
     call("add_layer", 300, 1000, dropout=0.25, seed=7),
     call("layer", 4, 96, 400, axis=1),

@@ -1,0 +1,1 @@
+"""GPU times beside a device copy, PyTorch and torch.compile."""
