@@ -5,6 +5,7 @@ import logging
 import re
 from pathlib import Path
 
+import gpu
 import jinja2
 import pictures
 import results
@@ -60,6 +61,7 @@ def on_page_markdown(markdown, page, config, files):
         "accuracy": results.Accuracy(language),
         "axes_picture": lambda: pictures.axes(language),
         "experiment": lambda name: results.Experiment(name, language),
+        "gpu": gpu.Gpu(language),
         "history": get_relative_url("history/", page.url),
         "runs": speed.Runs(language),
         "speed": lambda name: speed.Run(name, language),
@@ -68,6 +70,10 @@ def on_page_markdown(markdown, page, config, files):
         return MACROS.from_string(markdown).render(macros)
     except FileNotFoundError as error:
         log.warning("%s needs %s", page.file.src_uri, error.filename)
+
+
+def on_page_content(html, page, config, files):
+    return gpu.with_notice(html, Language(locale(config)))
 
 
 def on_post_page(html, page, config):

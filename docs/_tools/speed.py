@@ -17,7 +17,6 @@ TITLES = {
     "options": "Options",
     "interfaces": "Interfaces",
     "models": "Whole models",
-    "gpu": "GPU",
 }
 
 
@@ -74,19 +73,18 @@ class Run:
         for direction in self.passes:
             rows = [row for row in self.rows if row["pass"] == direction]
             names = [n for n in self.contenders if any(n in row["seconds"] for row in rows)]
-            rates = any("bytes" in row for row in rows)
             several = len(self.interfaces) > 1
             headings = [
                 self.say("case"),
                 *(self.say("speedup") + f" {name}" * several for name in self.interfaces),
                 *(self.say(name) if name == "floor" else name for name in names),
             ]
-            cells = [self._cells(row, names, rates) for row in rows]
-            body = textwrap.indent(table(headings + ["TB/s"] * rates, cells), "    ")
+            cells = [self._cells(row, names) for row in rows]
+            body = textwrap.indent(table(headings, cells), "    ")
             tabs.append(f'=== "{self.say(direction)}"\n\n{body}')
         return "\n\n".join(tabs)
 
-    def _cells(self, row, names, rates):
+    def _cells(self, row, names):
         seconds = row["seconds"]
         cells = [row["case"], *(self.ratio(row["speedup"].get(n)) for n in self.interfaces)]
         fastest = min(time for name, time in seconds.items() if name != "floor")
@@ -94,8 +92,6 @@ class Run:
             cell = self.say.number(seconds[name] * 1e6) if name in seconds else "&ndash;"
             cell = f"**{cell}**" if seconds.get(name) == fastest else cell
             cells.append(cell + "&dagger;" * (name in row.get("differs", ())))
-        if rates:
-            cells.append(self.say.fixed(row["bytes"] / seconds[self.interfaces[0]] / 1e12, 2))
         return cells
 
     @property
