@@ -7,7 +7,7 @@ import re
 import subprocess
 from importlib import metadata
 
-from tests.cuda.command import ROOT
+from tests.cuda.command import CORES, ROOT
 
 _PACKAGES = re.compile(
     r"num(ba|py).*|llvmlite|ml.dtypes|torch|triton|cupy.*|cuda-(bindings|core|pathfinder)"
@@ -89,7 +89,7 @@ def describe():
         "sources": sources(),
         "gpu": attempt(_smi, "name"),
         "cpu": attempt(_cpu),
-        "cores": len(os.sched_getaffinity(0)),
+        "cores": CORES,
         "python": platform.python_version(),
         "versions": versions(),
     }

@@ -16,13 +16,13 @@ import traceback
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from tests.cuda.command import rehearsal, stages
+from tests.cuda.command import CORES, rehearsal, stages
 
 
 def rehearsals(names, cases):
     commands = []
     if tests := dict.fromkeys(test for name in names for test in stages.TESTS.get(name, ())):
-        workers = stages.CORES if "contract" in names else stages.WORKERS
+        workers = CORES if "contract" in names else stages.WORKERS
         quiet = "--tb=line", "--show-capture=no", "-rN"
         commands.append(stages.pytest("rehearsal", tests, workers, *quiet))
     if "timing" in names:
@@ -81,4 +81,4 @@ if __name__ == "__main__":
     parser.add_argument("stages", nargs="+")
     parser.add_argument("--cases", default="")
     options = parser.parse_args()
-    sys.exit(not precompile(rehearsals(options.stages, options.cases), stages.CORES))
+    sys.exit(not precompile(rehearsals(options.stages, options.cases), CORES))

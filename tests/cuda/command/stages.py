@@ -5,11 +5,10 @@ import shutil
 import sys
 from pathlib import Path
 
-from tests.cuda.command import ROOT
+from tests.cuda.command import CORES, ROOT
 from tests.cuda.command.runner import Stage
 
 DEADLINE = 465  # seconds: under eight minutes, even if the last stage has to be killed
-CORES = len(os.sched_getaffinity(0))
 # Each worker imports PyTorch and makes a context, and all of them take turns on one GPU.
 WORKERS = min(CORES, 8)
 
