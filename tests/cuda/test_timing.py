@@ -46,6 +46,7 @@ class Timeline:
 @pytest.fixture
 def gpu(monkeypatch):
     timeline = Timeline()
+    monkeypatch.setattr(clock, "ROUNDS", 1)
     monkeypatch.setattr(torch.cuda, "Event", timeline.event)
     monkeypatch.setattr(torch.cuda, "_sleep", timeline.sleep)
     monkeypatch.setattr(contenders, "as_cupy", lambda tensor: tensor.numpy())
@@ -85,7 +86,8 @@ def timed(chosen, folder):
     return passed, json.loads((folder / "gpu.json").read_text())["rows"]
 
 
-def test_every_contender_enters_the_file(gpu, tmp_path):
+def test_every_contender_enters_the_file(gpu, tmp_path, monkeypatch):
+    monkeypatch.setattr(cases, "MOST_SETS", 2)
     passed, rows = timed([("tiny", Workload("layer", (8, 24), add=True))], tmp_path)
     assert passed and [row["pass"] for row in rows] == ["inference", "forward", "backward"]
     for row in rows:
