@@ -9,59 +9,36 @@ from typing import Any, TypeAlias
 
 from numpy import ndarray
 
-from normkit._arrays.host import HOST, library_of
-from normkit._calls.operation import Operation, prepare, validating
-from normkit._core.arrays import Arrays
-from normkit._core.plan import MASK, Norm
+from normkit._arrays.host import HOST
+from normkit._calls.operation import prepare, run, validating
+from normkit._core import checks
+from normkit._core.libraries import library_of
+from normkit._core.operands import PLACES, Inputs
 from normkit._native.memo import Memo
-from normkit._native.program import Compiled
 
-# (norm, out, backend, keep, inputs, seed) -> what the public function returns. With `keep` that
-# includes an object with `backward(dy, dtotal)` and `moments`.
-Route: TypeAlias = Callable[[Norm, Any, Any, bool, tuple[Any, ...], Any], Any]
-
-
-def run(
-    arrays: Arrays, norm: Norm, inputs: tuple[Any, ...], out: Any, seed: Any, keep: bool
-) -> Any:
-    operation, inputs = prepare(arrays, norm, inputs)
-    if out is not None:
-        return operation.forward(inputs, out, seed, keep)
-    return program_of(operation, norm, seed is not None, keep)(inputs, seed)
-
-
-def program_of(operation: Operation, norm: Norm, seeded: bool, keep: bool) -> Compiled:
-    """For a call without `out`."""
-    if norm[0] == "moments":
-        return operation.moments_program()
-    return operation.forward_program(keep, seeded)
-
-
-def check_backend(backend: Any, device: str) -> None:
-    """Refuse a `backend` other than that of the device that x is on."""
-    if backend not in (None, "cpu", "cuda"):
-        raise ValueError(f"backend must be 'cpu', 'cuda' or None, got {backend!r}")
-    if backend not in (None, device):
-        raise ValueError(
-            f"backend={backend!r}, but x is on {device!r}: move x there, or leave backend out"
-        )
+# (options, out, backend, keep, inputs, seed) -> what the public function returns. With `keep` that
+# includes an object with `backward(dy, dtotal)` and `moments`. The options and inputs are bare
+# tuples: the first fields of `Options` and `Inputs`.
+Route: TypeAlias = Callable[[tuple[Any, ...], Any, Any, bool, tuple[Any, ...], Any], Any]
+_X = PLACES.x
 
 
 def _host(
-    norm: Norm, out: Any, backend: Any, keep: bool, inputs: tuple[Any, ...], seed: Any
+    options: tuple[Any, ...], out: Any, backend: Any, keep: bool, inputs: tuple[Any, ...], seed: Any
 ) -> Any:
     if backend is not None:
         if backend == "cuda":
             from normkit._calls.staging import run_on_gpu
 
-            return run_on_gpu(norm, inputs, out, seed, keep)
-        check_backend(backend, "cpu")
-    operation, accepted = prepare(HOST, norm, inputs)
+            return run_on_gpu(options, inputs, out, seed, keep)
+        checks.backend(backend, "cpu")
+    operation, accepted = prepare(HOST, options, inputs)
     if out is not None:
         return operation.forward(accepted, out, seed, keep)
-    program = program_of(operation, norm, seed is not None, keep)
-    taught = program if accepted[MASK] is inputs[MASK] else validating(HOST, program)
-    HOST_CALLS.teach(taught, norm, out, backend, keep, inputs, seed)
+    program = operation.program(keep, seed is not None)
+    numeric_mask = Inputs(*accepted).mask is not Inputs(*inputs).mask
+    taught = validating(HOST, program) if numeric_mask else program
+    HOST_CALLS.teach(taught, options, out, backend, keep, inputs, seed)
     ROUTES[ndarray] = HOST_CALLS.call
     return program(accepted, seed)
 
@@ -73,11 +50,16 @@ def _device_route() -> Route:
     from normkit._cuda import arrays_of
 
     def route(
-        norm: Norm, out: Any, backend: Any, keep: bool, inputs: tuple[Any, ...], seed: Any
+        options: tuple[Any, ...],
+        out: Any,
+        backend: Any,
+        keep: bool,
+        inputs: tuple[Any, ...],
+        seed: Any,
     ) -> Any:
         if backend is not None:
-            check_backend(backend, "cuda")
-        return run(arrays_of(inputs[0]), norm, inputs, out, seed, keep)
+            checks.backend(backend, "cuda")
+        return run(arrays_of(inputs[_X]), options, inputs, out, seed, keep)
 
     return route
 
@@ -102,17 +84,17 @@ def _find_route(kind: type) -> Route:
 
 
 def route(
-    norm: Norm, out: Any, backend: Any, keep: bool, inputs: tuple[Any, ...], seed: Any
+    options: tuple[Any, ...], out: Any, backend: Any, keep: bool, inputs: tuple[Any, ...], seed: Any
 ) -> Any:
     """For an x of any type."""
-    kind: type = type(inputs[0])
+    kind: type = type(inputs[_X])
     torch = sys.modules.get("torch")
     # A compiled graph that had looked into the cache would be discarded whenever that grew.
     if torch is not None and torch.compiler.is_dynamo_compiling():
         found = _torch_route() if issubclass(kind, torch.Tensor) else _host
     else:
         found = _find_route(kind)
-    return found(norm, out, backend, keep, inputs, seed)
+    return found(options, out, backend, keep, inputs, seed)
 
 
 ROUTES: dict[type, Route] = {ndarray: _host}  # shortcuts past `route`

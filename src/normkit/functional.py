@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Literal, TypeAlias
 
 from normkit import _dispatch
-from normkit._calls.operation import Gradients, Saved
+from normkit._calls.saved import Gradients, Saved
 from normkit._core.backend import Array
+from normkit._core.options import Axis
 from normkit._dispatch import route
 
-Axis: TypeAlias = int | tuple[int, ...]
 Backend: TypeAlias = Literal["cpu", "cuda"] | None
 ROUTES = _dispatch.ROUTES  # Python calls the methods of an imported name more slowly
 
@@ -43,9 +43,9 @@ def layer_norm(
     Returns:
         An array of x's library, device, shape, dtype and memory layout.
     """
-    norm = "layer_norm", axis, 1, eps, 0.0
-    inputs = x, weight, bias, mask, None, None, None, None
-    return ROUTES.get(type(x), route)(norm, out, backend, False, inputs, None)
+    options = "layer_norm", axis, eps
+    inputs = x, weight, bias, mask
+    return ROUTES.get(type(x), route)(options, out, backend, False, inputs, None)
 
 
 def layer_norm_forward(
@@ -60,9 +60,9 @@ def layer_norm_forward(
     backend: Backend = None,
 ) -> tuple[Array, Saved]:
     """`layer_norm`, returning `(y, saved)` for `backward`."""
-    norm = "layer_norm", axis, 1, eps, 0.0
-    inputs = x, weight, bias, mask, None, None, None, None
-    return ROUTES.get(type(x), route)(norm, out, backend, True, inputs, None)
+    options = "layer_norm", axis, eps
+    inputs = x, weight, bias, mask
+    return ROUTES.get(type(x), route)(options, out, backend, True, inputs, None)
 
 
 def rms_norm(
@@ -82,9 +82,9 @@ def rms_norm(
 
     The arguments and the result are those of `layer_norm`.
     """
-    norm = "rms_norm", axis, 1, eps, 0.0
-    inputs = x, weight, bias, mask, None, None, None, None
-    return ROUTES.get(type(x), route)(norm, out, backend, False, inputs, None)
+    options = "rms_norm", axis, eps
+    inputs = x, weight, bias, mask
+    return ROUTES.get(type(x), route)(options, out, backend, False, inputs, None)
 
 
 def rms_norm_forward(
@@ -99,9 +99,9 @@ def rms_norm_forward(
     backend: Backend = None,
 ) -> tuple[Array, Saved]:
     """`rms_norm`, returning `(y, saved)` for `backward`."""
-    norm = "rms_norm", axis, 1, eps, 0.0
-    inputs = x, weight, bias, mask, None, None, None, None
-    return ROUTES.get(type(x), route)(norm, out, backend, True, inputs, None)
+    options = "rms_norm", axis, eps
+    inputs = x, weight, bias, mask
+    return ROUTES.get(type(x), route)(options, out, backend, True, inputs, None)
 
 
 def batch_norm(
@@ -123,9 +123,9 @@ def batch_norm(
     given ones as constants. These, `weight` and `bias` have one value for each channel along
     `channel_axis`. The other arguments and the result are those of `layer_norm`.
     """
-    norm = "batch_norm", channel_axis, 1, eps, 0.0
-    inputs = x, weight, bias, mask, None, mean, var, None
-    return ROUTES.get(type(x), route)(norm, out, backend, False, inputs, None)
+    options = "batch_norm", channel_axis, eps
+    inputs = x, weight, bias, mask, None, mean, var
+    return ROUTES.get(type(x), route)(options, out, backend, False, inputs, None)
 
 
 def batch_norm_forward(
@@ -142,9 +142,9 @@ def batch_norm_forward(
     backend: Backend = None,
 ) -> tuple[Array, Saved]:
     """`batch_norm`, returning `(y, saved)` for `backward`."""
-    norm = "batch_norm", channel_axis, 1, eps, 0.0
-    inputs = x, weight, bias, mask, None, mean, var, None
-    return ROUTES.get(type(x), route)(norm, out, backend, True, inputs, None)
+    options = "batch_norm", channel_axis, eps
+    inputs = x, weight, bias, mask, None, mean, var
+    return ROUTES.get(type(x), route)(options, out, backend, True, inputs, None)
 
 
 def group_norm(
@@ -165,9 +165,9 @@ def group_norm(
     `weight` and `bias` have one value for each channel. The other arguments and the result are
     those of `layer_norm`.
     """
-    norm = "group_norm", channel_axis, groups, eps, 0.0
-    inputs = x, weight, bias, mask, None, None, None, None
-    return ROUTES.get(type(x), route)(norm, out, backend, False, inputs, None)
+    options = "group_norm", channel_axis, eps, groups
+    inputs = x, weight, bias, mask
+    return ROUTES.get(type(x), route)(options, out, backend, False, inputs, None)
 
 
 def group_norm_forward(
@@ -183,9 +183,9 @@ def group_norm_forward(
     backend: Backend = None,
 ) -> tuple[Array, Saved]:
     """`group_norm`, returning `(y, saved)` for `backward`."""
-    norm = "group_norm", channel_axis, groups, eps, 0.0
-    inputs = x, weight, bias, mask, None, None, None, None
-    return ROUTES.get(type(x), route)(norm, out, backend, True, inputs, None)
+    options = "group_norm", channel_axis, eps, groups
+    inputs = x, weight, bias, mask
+    return ROUTES.get(type(x), route)(options, out, backend, True, inputs, None)
 
 
 def instance_norm(
@@ -203,9 +203,9 @@ def instance_norm(
 
     This is `group_norm` with one channel in each group.
     """
-    norm = "instance_norm", channel_axis, 1, eps, 0.0
-    inputs = x, weight, bias, mask, None, None, None, None
-    return ROUTES.get(type(x), route)(norm, out, backend, False, inputs, None)
+    options = "instance_norm", channel_axis, eps
+    inputs = x, weight, bias, mask
+    return ROUTES.get(type(x), route)(options, out, backend, False, inputs, None)
 
 
 def instance_norm_forward(
@@ -220,9 +220,9 @@ def instance_norm_forward(
     backend: Backend = None,
 ) -> tuple[Array, Saved]:
     """`instance_norm`, returning `(y, saved)` for `backward`."""
-    norm = "instance_norm", channel_axis, 1, eps, 0.0
-    inputs = x, weight, bias, mask, None, None, None, None
-    return ROUTES.get(type(x), route)(norm, out, backend, True, inputs, None)
+    options = "instance_norm", channel_axis, eps
+    inputs = x, weight, bias, mask
+    return ROUTES.get(type(x), route)(options, out, backend, True, inputs, None)
 
 
 def add_layer_norm(
@@ -251,9 +251,9 @@ def add_layer_norm(
     Returns:
         `(y, total)`. y has x's dtype, and the total the wider of x's and the residual's.
     """
-    norm = "add_layer_norm", axis, 1, eps, dropout
-    inputs = x, weight, bias, mask, residual, None, None, None
-    return ROUTES.get(type(x), route)(norm, out, backend, False, inputs, seed)
+    options = "add_layer_norm", axis, eps, 1, dropout
+    inputs = x, weight, bias, mask, residual
+    return ROUTES.get(type(x), route)(options, out, backend, False, inputs, seed)
 
 
 def add_layer_norm_forward(
@@ -271,9 +271,9 @@ def add_layer_norm_forward(
     backend: Backend = None,
 ) -> tuple[tuple[Array, Array], Saved]:
     """`add_layer_norm`, returning `((y, total), saved)` for `backward`."""
-    norm = "add_layer_norm", axis, 1, eps, dropout
-    inputs = x, weight, bias, mask, residual, None, None, None
-    return ROUTES.get(type(x), route)(norm, out, backend, True, inputs, seed)
+    options = "add_layer_norm", axis, eps, 1, dropout
+    inputs = x, weight, bias, mask, residual
+    return ROUTES.get(type(x), route)(options, out, backend, True, inputs, seed)
 
 
 def add_rms_norm(
@@ -291,9 +291,9 @@ def add_rms_norm(
     backend: Backend = None,
 ) -> tuple[Array, Array]:
     """`add_layer_norm`, with `rms_norm` as the norm."""
-    norm = "add_rms_norm", axis, 1, eps, dropout
-    inputs = x, weight, bias, mask, residual, None, None, None
-    return ROUTES.get(type(x), route)(norm, out, backend, False, inputs, seed)
+    options = "add_rms_norm", axis, eps, 1, dropout
+    inputs = x, weight, bias, mask, residual
+    return ROUTES.get(type(x), route)(options, out, backend, False, inputs, seed)
 
 
 def add_rms_norm_forward(
@@ -311,9 +311,9 @@ def add_rms_norm_forward(
     backend: Backend = None,
 ) -> tuple[tuple[Array, Array], Saved]:
     """`add_rms_norm`, returning `((y, total), saved)` for `backward`."""
-    norm = "add_rms_norm", axis, 1, eps, dropout
-    inputs = x, weight, bias, mask, residual, None, None, None
-    return ROUTES.get(type(x), route)(norm, out, backend, True, inputs, seed)
+    options = "add_rms_norm", axis, eps, 1, dropout
+    inputs = x, weight, bias, mask, residual
+    return ROUTES.get(type(x), route)(options, out, backend, True, inputs, seed)
 
 
 def backward(dy: Array, saved: Saved, dtotal: Array | None = None) -> Gradients:

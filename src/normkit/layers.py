@@ -13,15 +13,16 @@ from numpy.typing import DTypeLike
 from normkit import _dispatch
 from normkit._arrays.host import HOST
 from normkit._calls import state as _state
-from normkit._calls.operation import Saved
 from normkit._calls.running import advanced_in_place
+from normkit._calls.saved import Saved
 from normkit._core import checks
 from normkit._core.backend import FLOAT32, FLOAT_NAMES, Array, float_dtype
-from normkit._core.plan import widest
+from normkit._core.options import Axis
+from normkit._core.plan import promoted
 from normkit._dispatch import route
 from normkit._math import running
 from normkit._math.namespace import NAMESPACES
-from normkit.functional import Axis, Backend
+from normkit.functional import Backend
 
 ROUTES = _dispatch.ROUTES  # as in `functional`
 _PARAMETERS = ("weight", "bias")
@@ -76,9 +77,9 @@ class Layer(ABC):
                 "backward needs a call of the layer before it, and a layer remembers only its "
                 "latest. To share parameters among calls, use the _forward functions."
             )
-        dx, self.weight_grad, self.bias_grad, _ = self._saved.backward(dy, None)
-        self._saved = None
-        return dx
+        gradients = self._saved.backward(dy, None)
+        self.weight_grad, self.bias_grad, self._saved = gradients.weight, gradients.bias, None
+        return gradients.x
 
     def parameters(self) -> dict[str, Array]:
         """The weight and bias that the layer has, by name. Update them in place."""
@@ -173,9 +174,9 @@ class _OverFeatures(Layer):
         axis = self._trailing if self.axis is None else self.axis
         if self.weight is None and (getattr(x, "shape", None), axis) != self._checked:
             self._check_features(x, axis, self.shape)
-        norm = self._name, axis, 1, self.eps, 0.0
-        inputs = x, self.weight, self.bias, mask, None, None, None, None
-        return ROUTES.get(type(x), route)(norm, None, self.backend, True, inputs, None)
+        options = self._name, axis, self.eps
+        inputs = x, self.weight, self.bias, mask
+        return ROUTES.get(type(x), route)(options, None, self.backend, True, inputs, None)
 
 
 class LayerNorm(_OverFeatures):
@@ -238,9 +239,9 @@ class _OverChannels(Layer):
         axis = self.channel_axis
         if self.weight is None and (getattr(x, "shape", None), axis) != self._checked:
             self._check_features(x, axis, (self.channels,))
-        norm = name, axis, groups, self.eps, 0.0
-        inputs = x, self.weight, self.bias, mask, None, mean, var, None
-        return ROUTES.get(type(x), route)(norm, None, self.backend, True, inputs, None)
+        options = name, axis, self.eps, groups
+        inputs = x, self.weight, self.bias, mask, None, mean, var
+        return ROUTES.get(type(x), route)(options, None, self.backend, True, inputs, None)
 
 
 class GroupNorm(_OverChannels):
@@ -277,7 +278,7 @@ class _Tracking(_OverChannels):
 
     def _start(self, track: bool, momentum: float | None, unbiased: bool, dtype: Any) -> None:
         self.momentum, self.unbiased = momentum, bool(unbiased)
-        dtype = widest(np.dtype(dtype), FLOAT32)  # a half would round most updates away
+        dtype = promoted(np.dtype(dtype), FLOAT32)  # a half would round most updates away
         self.running_mean: Array = np.zeros(self.channels, dtype) if track else None
         self.running_var: Array = np.ones(self.channels, dtype) if track else None
         self.num_batches_tracked: Array = np.zeros((), np.int64) if track else None

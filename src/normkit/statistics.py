@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from normkit._core import checks
 from normkit._core.backend import Array
+from normkit._core.options import Axis
 from normkit._dispatch import ROUTES, route
 from normkit._math.moments import Moments
 from normkit._math.namespace import NAMESPACES, NUMPY
 from normkit._math.running import advance
-from normkit.functional import Axis, Backend
+from normkit.functional import Backend
 
 
 def moments(x: Array, axis: Axis, *, mask: Array | None = None, backend: Backend = None) -> Moments:
@@ -21,9 +22,9 @@ def moments(x: Array, axis: Axis, *, mask: Array | None = None, backend: Backend
             or x's shape without the feature axes where that is unambiguous.
         backend: `"cuda"` copies NumPy input to the GPU and the result back.
     """
-    inputs = x, None, None, mask, None, None, None, None
-    norm = "moments", axis, 1, 0.0, 0.0
-    return ROUTES.get(type(x), route)(norm, None, backend, False, inputs, None)
+    inputs = x, None, None, mask
+    options = "moments", axis
+    return ROUTES.get(type(x), route)(options, None, backend, False, inputs, None)
 
 
 def update_running(

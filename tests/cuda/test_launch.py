@@ -11,13 +11,15 @@ import normkit as nk
 from normkit import _cuda
 from normkit._arrays import libraries
 from normkit._arrays.device import StagingArrays
+from normkit._calls.operation import run
 from normkit._core.backend import FLOAT16, FLOAT32, Layout, Problem
+from normkit._core.operands import Inputs
+from normkit._core.options import Options
 from normkit._cuda import schedule
 from normkit._cuda.kernels.arguments import Forward
 from normkit._cuda.kernels.teams import Divisor
 from normkit._cuda.runtime import driver as product_driver
 from normkit._cuda.runtime import launch
-from normkit._dispatch import run
 from tests.contract.backends import Ptx
 from tests.contract.cases import LAYOUTS, call, draw
 from tests.cuda import standin
@@ -25,8 +27,8 @@ from tests.reference import assert_within_bounds, reference
 
 
 def batch_norm_on(arrays, case):
-    inputs = (*map(arrays.upload, (case.x, case.weight, case.bias)), *[None] * 5)
-    y, saved = run(arrays, ("batch_norm", 1, 1, 1e-5, 0.0), inputs, None, None, True)
+    inputs = Inputs(*map(arrays.upload, (case.x, case.weight, case.bias)))
+    y, saved = run(arrays, Options("batch_norm", 1, 1e-5), inputs, None, None, True)
     dx = nk.backward(arrays.upload(case.dy), saved).x
     assert_within_bounds(case.expected(), y=arrays.download(y), dx=arrays.download(dx))
 
@@ -67,7 +69,7 @@ def test_one_plan_serves_aligned_and_unaligned_buffers(driver):
     form = arrays.form(x[:-16].reshape(70, 16))
     for first in (0, 1, 4):
         view = arrays.view(arrays.upload(x), first * x.itemsize, form)
-        y = run(arrays, ("layer_norm", -1, 1, 1e-5, 0.0), (view, *[None] * 7), None, None, False)
+        y = run(arrays, Options("layer_norm", -1, 1e-5), Inputs(view), None, None, False)
         expected = reference("layer_norm", x[first : first - 16].reshape(70, 16))
         assert_within_bounds(expected, y=arrays.download(y))
 

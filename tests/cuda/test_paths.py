@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 import normkit as nk
-from normkit._dispatch import run
+from normkit._calls.operation import run
+from normkit._core.operands import Inputs
+from normkit._core.options import Options
 from tests.contract.backends import Ptx
 from tests.contract.cases import call, draw
 from tests.cuda.paths import PATHS
@@ -40,12 +42,12 @@ def test_a_batch_spread_over_processes(staging):
     h = (x - mean[:, None]) / np.sqrt(var[:, None] + 1e-5)
     means = staging.upload(np.stack([dy.mean(axes), (dy * h).mean(axes)]))
 
-    given = case.x[:3], case.weight, case.bias, None, None, mean, var, None
-    inputs = tuple(None if array is None else staging.upload(array) for array in given)
-    _, saved = run(staging, ("batch_norm", 1, 1, 1e-5, 0.0), inputs, None, None, True)
+    given = Inputs(case.x[:3], case.weight, case.bias, mean=mean, var=var)
+    inputs = Inputs(*(None if array is None else staging.upload(array) for array in given))
+    _, saved = run(staging, Options("batch_norm", 1, 1e-5), inputs, None, None, True)
     half = staging.upload(case.dy[:3])
-    dx = saved.operation.backward(saved, half, means=means, want_parameters=False).x
-    dbias = saved.operation.backward(saved, half, want_x=False).bias
+    dx = saved.operation.backward(saved, half, means=means, wanted=("x",)).x
+    dbias = saved.operation.backward(saved, half, wanted=("bias",)).bias
 
     whole = case.expected()["dx"]
     expected = {

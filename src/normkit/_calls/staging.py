@@ -7,20 +7,21 @@ from typing import Any
 import numpy as np
 
 from normkit._arrays.host import HOST
-from normkit._calls.operation import Gradients, Saved, prepare
+from normkit._calls.operation import prepare, run
+from normkit._calls.saved import Gradients, Saved, differentiable_of
 from normkit._core import checks
 from normkit._core.backend import Array
 from normkit._core.layout import dense, memory_order
-from normkit._core.plan import Norm
 from normkit._cuda import staging
-from normkit._dispatch import run
 from normkit._math.moments import Moments
 
 
-def run_on_gpu(norm: Norm, inputs: tuple[Any, ...], out: Any, seed: Any, keep: bool) -> Any:
-    on_host, inputs = prepare(HOST, norm, inputs)
-    target = None if out is None else on_host.target(out, inputs, keep)[0]
-    result = run(staging(), norm, tuple(map(_upload, inputs)), None, seed, keep)
+def run_on_gpu(
+    options: tuple[Any, ...], inputs: tuple[Any, ...], out: Any, seed: Any, keep: bool
+) -> Any:
+    on_host, inputs = prepare(HOST, options, inputs)
+    target = None if out is None else on_host.outs.target(out, inputs, keep)[0]
+    result = run(staging(), options, tuple(map(_upload, inputs)), None, seed, keep)
     if isinstance(result, Moments):
         return _download_moments(result)
     if keep:
@@ -44,7 +45,7 @@ class SavedOnGpu:
             if array is not None:
                 checks.floating(name, HOST.form(array).dtype)
             gradients.append(_upload(array))
-        return Gradients(*map(_download, self._saved.backward(*gradients)))
+        return Gradients(*map(_download, differentiable_of(self._saved.backward(*gradients))))
 
     @property
     def moments(self) -> Moments:

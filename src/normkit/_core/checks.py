@@ -123,3 +123,13 @@ def out(form: Form, result: Form) -> None:
         if size > 1 and stride < reach and 0 not in form.shape:
             raise ValueError(f"out has strides {form.strides}: expected elements that lie apart")
         reach += stride * (size - 1)
+
+
+def backend(value: Any, device: str) -> None:
+    """Refuse a `backend` other than that of the device that x is on."""
+    if value not in (None, "cpu", "cuda"):
+        raise ValueError(f"backend must be 'cpu', 'cuda' or None, got {value!r}")
+    if value not in (None, device):
+        raise ValueError(
+            f"backend={value!r}, but x is on {device!r}: move x there, or leave backend out"
+        )

@@ -84,8 +84,9 @@ FORWARD = INPUTS + RESULTS
 BACKWARD = UPSTREAM + SAVED + GRADIENTS
 
 
-def names(operands: Iterable[Operand]) -> tuple[str, ...]:
-    return tuple(each.name for each in operands)
+def names(operands: Iterable[Operand], *roles: Role) -> tuple[str, ...]:
+    """Of all, or only of those with one of some roles."""
+    return tuple(each.name for each in operands if not roles or each.role in roles)
 
 
 def named_tuple(name: str, operands: Iterable[Operand], *more: str) -> Any:

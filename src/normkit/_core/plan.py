@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -12,152 +12,176 @@ from normkit._core import checks
 from normkit._core.arrays import Form
 from normkit._core.backend import FLOAT32, FLOAT64, MOMENT_FIELDS, STATS_FIELDS, Problem
 from normkit._core.layout import Arrangement, Roles, arrange, dense, fits, memory_order, row_order
+from normkit._core.operands import INPUTS, Inputs, Role, names
+from normkit._core.options import Options
 
-# name, axis or channel_axis, groups, eps, dropout. The name is that of the public function,
-# such as "layer_norm", "add_rms_norm" or "moments".
-Norm: TypeAlias = tuple[str, Any, Any, Any, Any]
-# A call's arrays travel as a tuple in this order, with None for those that it lacks.
-INPUTS = ("x", "weight", "bias", "mask", "residual", "mean", "var", "mean_rest")
-MASK = INPUTS.index("mask")
-OVER_CHANNELS = ("batch_norm", "group_norm", "instance_norm")
+_LIKE_X = names(INPUTS, Role.DATA)
+_PARAMETERS = names(INPUTS, Role.PARAMETER)
+_PER_FEATURE = names(INPUTS, Role.PARAMETER, Role.STATISTIC)
 
 
 @dataclass(frozen=True)
 class Plan:
+    options: Options  # plain, with a channel axis or a tuple of axes that is not negative
     problem: Problem
     roles: Roles
     order: tuple[int, ...]  # of x's axes, as kernels see them
-    forms: tuple[Form | None, ...]  # what kernels need each input to be
-    copied: tuple[bool, ...]  # the inputs that are not so already
+    # These three are `Inputs`, with None for each that the call lacks.
+    forms: Any  # what kernels need each to be
+    copied: Any  # whether it is not so already
+    gradients: Any  # the form that the caller gets its gradient in
     mask: Form | None  # as it came
     mask_shape: tuple[int, ...] | None  # at x's rank
     work: Form  # of x and every array of its size, as kernels see them
-    y: Form  # and of x's gradient
+    y: Form
     total: Form
-    residual_gradient: Form | None
     stats: Form
     moments: Form | None  # where forward computes them: MOMENT_FIELDS, then the kept axes
 
+    def split(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """A shape of x's rank, with group norm's channel axis as two: groups, and their size."""
+        if not self.options.norm.grouped:
+            return shape
+        channel, groups = self.options.axis, self.options.groups
+        halves = (1, 1) if shape[channel] == 1 else (groups, shape[channel] // groups)
+        return (*shape[:channel], *halves, *shape[channel + 1 :])
 
-def plain(norm: Norm) -> Norm:
-    """The options as Python's own numbers and tuples."""
-    name, axis, groups, eps, dropout = norm
-    if name in OVER_CHANNELS:
-        axis = checks.integer("channel_axis", axis)
-    elif isinstance(axis, tuple | list | range):
-        axis = tuple([checks.integer("axis", each) for each in axis])
-    else:
-        axis = checks.integer("axis", axis)
-    groups, eps = checks.integer("groups", groups), checks.real("eps", eps)
-    return name, axis, groups, eps, checks.real("dropout", dropout, most=1)
+    @property
+    def statistic_axes(self) -> tuple[int, ...]:
+        """Those that one statistic covers, in a shape from `split`."""
+        if not self.options.norm.grouped:
+            return self.roles.reduced
+        return tuple(axis for axis in range(1, len(self.y.shape) + 1) if axis != self.options.axis)
+
+    def upstream(self, dy: Any, dtotal: Any) -> dict[str, Any]:
+        """The gradients that `backward` was given, by name, if these are the ones to give."""
+        if dy is None:
+            raise TypeError(f"dy is None: expected an array of y's shape {self.y.shape}")
+        if dtotal is None:
+            return {"dy": dy}
+        if not self.problem.add:
+            raise ValueError("got dtotal: expected it only after add_layer_norm or add_rms_norm")
+        return {"dy": dy, "dtotal": dtotal}
 
 
-def make_plan(norm: Norm, inputs: tuple[Form | None, ...]) -> Plan:
-    name, axis, groups, eps, dropout = plain(norm)
-    x, _, _, mask, residual, mean, var, _ = inputs
-    assert x is not None
-    named = {key: form for key, form in zip(INPUTS, inputs, strict=True) if form is not None}
-    dtypes = {key: checks.floating(key, form.dtype) for key, form in named.items()}
-    roles = _roles(name, axis, groups, x.shape)
-    _check_shapes(name, roles, named)
+def make_plan(options: Options, inputs: Any) -> Plan:
+    """`inputs` are the `Inputs`' forms."""
+    options = options.plain()
+    norm, x = options.norm, inputs.x
+    named = {name: form for name, form in inputs._asdict().items() if form is not None}
+    dtypes = {name: checks.floating(name, form.dtype) for name, form in named.items()}
+    roles = _roles(options, x.shape)
+    _check_shapes(options, roles, named)
 
     own_order = order = memory_order(x)
     dtype = dtypes["x"]
-    if residual is not None:
-        dtype = widest(dtype, dtypes["residual"])
+    if inputs.residual is not None:
+        dtype = promoted(dtype, dtypes["residual"])
         # Dropout counts rows and columns in C order, whatever the layout.
-        if dropout or arrange(x.shape, roles, order).layout.weight_on_outer:
+        if options.dropout or arrange(x.shape, roles, order).layout.weight_on_outer:
             order = row_order(x.shape, roles)
     arrangement = arrange(x.shape, roles, order)
-    work = dense(x.shape, dtype, arrangement.order)
-    given = None if mean is None or var is None else widest(dtypes["mean"], dtypes["var"])
 
-    forms = {"x": work, "residual": work}
-    for key in named.keys() - {"x", "residual", "mask"}:
-        wanted = given if given is not None and key in ("mean", "var") else dtypes[key]
-        forms[key] = arrangement.part(x.shape, roles.features, wanted)
-    copied = {key: not fits(named[key], forms[key]) for key in named.keys() - {"mask"}}
+    forms, copied, gradients = {}, {}, {}
     mask_shape = mask_strides = None
-    if mask is not None:
+    if (mask := inputs.mask) is not None:
         mask_shape = _mask_shape(mask.shape, x.shape, roles)
         forms["mask"], mask_strides, copied["mask"] = _mask(mask, mask_shape, x.shape, arrangement)
-
-    wide = FLOAT64 in [dtype, *(dtypes[key] for key in named.keys() & {"weight", "bias"})]
+    wide = FLOAT64 in [dtype, *(dtypes[name] for name in _PARAMETERS if name in named)]
     problem = Problem(
         layout=arrangement.layout,
         dtype=dtype,
         compute=FLOAT64 if wide else FLOAT32,
         weight=dtypes.get("weight"),
         bias=dtypes.get("bias"),
-        center="rms" not in name,
-        eps=eps,
+        center=norm.centers,
+        eps=options.eps,
         mask=mask_strides,
-        given=given,
-        add=residual is not None,
-        dropout=dropout,
+        given=None if inputs.mean is None else promoted(dtypes["mean"], dtypes["var"]),
+        add=inputs.residual is not None,
+        dropout=options.dropout,
     )
-    with_moments = name in ("moments", "batch_norm", "instance_norm") and given is None
+
+    for operand, form in zip(INPUTS, inputs, strict=True):
+        if form is None or operand.role is Role.MASK:
+            continue
+        name = operand.name
+        if operand.role is Role.DATA:
+            forms[name] = dense(x.shape, operand.dtype(problem), arrangement.order)
+            gradient = dense(x.shape, dtypes[name], memory_order(form))
+        else:
+            forms[name] = gradient = arrangement.part(
+                x.shape, roles.features, operand.dtype(problem)
+            )
+        copied[name] = not fits(form, forms[name])
+        if operand.differentiable:
+            gradients[name] = gradient
+
+    y, with_moments = gradients["x"], norm.has_moments and problem.given is None
+    axis = options.axis % len(x.shape) if norm.over_channels else roles.reduced
     return Plan(
+        options=options._replace(axis=axis),
         problem=problem,
         roles=roles,
         order=arrangement.order,
-        forms=tuple(forms[key] if key in named else None for key in INPUTS),
-        copied=tuple(copied.get(key, False) for key in INPUTS),
+        forms=Inputs(**forms),
+        copied=Inputs(**copied),
+        gradients=Inputs(**gradients),
         mask=mask,
         mask_shape=mask_shape,
-        work=work,
-        y=dense(x.shape, dtypes["x"], own_order),
-        total=dense(x.shape, dtype, own_order),
-        residual_gradient=residual and dense(x.shape, dtypes["residual"], memory_order(residual)),
+        work=forms["x"],
+        y=y,
+        total=y if dtype == y.dtype else dense(x.shape, dtype, own_order),
         stats=dense((STATS_FIELDS, problem.layout.statistics), problem.compute),
         moments=_moments(x.shape, roles, arrangement) if with_moments else None,
     )
 
 
-def widest(first: np.dtype, second: np.dtype) -> np.dtype:
+def promoted(first: np.dtype, second: np.dtype) -> np.dtype:
     """The float dtype that holds every value of both."""
     if first == second:
         return first
     return FLOAT64 if FLOAT64 in (first, second) else FLOAT32
 
 
-def _roles(name: str, axis: Any, groups: Any, shape: tuple[int, ...]) -> Roles:
-    if name not in OVER_CHANNELS:
+def _roles(options: Options, shape: tuple[int, ...]) -> Roles:
+    name, norm, axis = options.name, options.norm, options.axis
+    if not norm.over_channels:
         reduced = checks.axes("axis", axis, shape)
-        return Roles(reduced, () if name == "moments" else reduced, 1)
+        return Roles(reduced, reduced if norm.normalizes else (), 1)
 
-    least = 3 if name == "instance_norm" else 2
-    if len(shape) < least:
-        needed = "a batch, a channel and a spatial" if least == 3 else "a batch and a channel"
+    spatial = norm.per_example and not norm.grouped  # or each statistic would have one value
+    if len(shape) < 2 + spatial:
+        needed = "a batch, a channel and a spatial" if spatial else "a batch and a channel"
         raise ValueError(f"x has shape {shape}: {name} expects at least {needed} axis")
-    features = checks.axes("channel_axis", axis, shape)
-    channels = shape[features[0]]
-    others = tuple(a for a in range(len(shape)) if a not in features)
-    if name == "batch_norm":
-        return Roles(others, features, channels)
-    if features == (0,):
+    (channel,) = features = checks.axes("channel_axis", axis, shape)
+    others = tuple(a for a in range(len(shape)) if a != channel)
+    if norm.over_batch:
+        return Roles(others, features, shape[channel])
+    if channel == 0:
         raise ValueError(
             f"channel_axis={axis} is the batch axis: {name} expects 1 to {len(shape) - 1}"
         )
-    count = channels if name == "instance_norm" else checks.groups(groups, channels)
-    return Roles(others[1:], features, count)
+    groups = checks.groups(options.groups, shape[channel]) if norm.grouped else shape[channel]
+    return Roles(others[1:], features, groups)
 
 
-def _check_shapes(name: str, roles: Roles, named: dict[str, Form]) -> None:
+def _check_shapes(options: Options, roles: Roles, named: dict[str, Form]) -> None:
     shape = named["x"].shape
     sizes = tuple(shape[axis] for axis in roles.features)
-    for key in ("weight", "bias", "mean", "var"):
-        if key in named:
+    for name in _PER_FEATURE:
+        if name in named:
             reason = f"the size of x {shape} on axis {', '.join(map(str, roles.features))}"
-            checks.shape(key, named[key], sizes, reason)
-    if "residual" in named:
-        checks.shape("residual", named["residual"], shape, "the shape of x")
-    elif name.startswith("add"):
+            checks.shape(name, named[name], sizes, reason)
+    for name in _LIKE_X:
+        if name in named:
+            checks.shape(name, named[name], shape, "the shape of x")
+    if options.norm.adds and "residual" not in named:
         raise TypeError(f"residual is None: expected an array of x's shape {shape}")
     if ("mean" in named) != ("var" in named):
         got = "mean" if "mean" in named else "var"
         raise ValueError(f"got only {got}: expected both mean and var, or neither")
-    if name == "batch_norm" and "mean" not in named and 0 < math.prod(shape) == sizes[0]:
+    if options.norm.over_batch and "mean" not in named and 0 < math.prod(shape) == math.prod(sizes):
         raise ValueError(
             f"x has shape {shape}, so one value per channel, and batch statistics need more than "
             "one. Pass mean and var, or use layer norm (layer_norm), which needs no batch."

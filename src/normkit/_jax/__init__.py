@@ -11,42 +11,41 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from normkit._arrays.host import HOST, library_of
-from normkit._calls.operation import Gradients
+from normkit._arrays.host import HOST
+from normkit._calls.saved import Gradients
 from normkit._core import checks
 from normkit._core.backend import FLOAT_NAMES
-from normkit._core.plan import INPUTS, OVER_CHANNELS, Norm, plain
-from normkit._dispatch import check_backend
+from normkit._core.libraries import library_of
+from normkit._core.operands import DIFFERENTIABLE, Inputs, names
+from normkit._core.options import Options
 from normkit._jax.call import Call
 from normkit._jax.primitives import (
     BACKWARD,
-    DIFFERENTIABLE,
     FORWARD,
-    MOMENTS,
     Named,
     saved_arrays,
 )
-from normkit._math.moments import Moments
+from normkit._math.moments import FIELDS, Moments
 
 jax.tree_util.register_dataclass(Moments)
 
 
 def route(
-    norm: Norm, out: Any, backend: Any, keep: bool, inputs: tuple[Any, ...], seed: Any
+    options: tuple[Any, ...], out: Any, backend: Any, keep: bool, inputs: tuple[Any, ...], seed: Any
 ) -> Any:
     if out is not None:
         raise TypeError("got out, but JAX arrays cannot be written to: leave it out")
     if backend == "cuda":
         raise ValueError("backend='cuda', but normkit takes JAX arrays on the CPU only")
-    check_backend(backend, "cpu")
-    named = zip(INPUTS, inputs, strict=True)
+    checks.backend(backend, "cpu")
+    named = Inputs(*inputs)._asdict().items()
     arrays = {name: _accept(name, value) for name, value in named if value is not None}
-    norm, fresh = _static(norm), seed is None
-    if not fresh or norm[4]:
+    options, fresh = _static(Options(*options)), seed is None
+    if not fresh or options.dropout:
         arrays["seed"] = _seed(seed)
-    results = _forward(norm, keep, arrays)
+    results = _forward(options, keep, arrays)
     # Even constant inputs give traced results inside jit, so the results show whether it is one.
-    if fresh and norm[4] and isinstance(jax.tree.leaves(results)[0], jax.core.Tracer):
+    if fresh and options.dropout and isinstance(jax.tree.leaves(results)[0], jax.core.Tracer):
         raise ValueError(
             "seed=None inside a JAX transformation, where a compiled program would drop the same "
             "elements on every call: pass a jax.random key or a traced integer as seed"
@@ -73,14 +72,14 @@ def _accept(name: str, value: Any) -> Any:
     return value
 
 
-def _static(norm: Norm) -> Norm:
+def _static(options: Options) -> Options:
     """The options as plain, hashable numbers."""
-    if any(isinstance(option, jax.core.Tracer) for option in jax.tree.leaves(norm)):
+    if any(isinstance(option, jax.core.Tracer) for option in jax.tree.leaves(options)):
         raise TypeError(
-            f"an axis, groups, eps or dropout of {norm[0]} is traced: expected Python numbers. "
-            "Name the argument in jax.jit's static_argnames."
+            f"an axis, groups, eps or dropout of {options.name} is traced: expected Python "
+            "numbers. Name the argument in jax.jit's static_argnames."
         )
-    return plain(norm)
+    return options.plain()
 
 
 def _seed(seed: Any) -> Any:
@@ -118,24 +117,23 @@ def _gathered(array: jax.Array) -> jax.Array:
 
 
 @partial(jax.jit, static_argnums=(0, 1), inline=True)
-def _forward(norm: Norm, keep: bool, given: Named) -> Any:
+def _forward(options: Options, keep: bool, given: Named) -> Any:
     wide, spec = jnp.result_type(float), jax.typeof(given["x"]).sharding.spec
     given = jax.tree.map(_gathered, given)
     arrays = {name: _floating(a) for name, a in given.items() if name not in ("mask", "seed")}
     if "mask" in given:
         arrays["mask"] = given["mask"] == jnp.ones((), given["mask"].dtype)
-    plan = Call.of(norm, arrays, wide).plan
+    plan = Call.of(options, arrays, wide).plan
     if "mask" in given:
         arrays["mask"] = arrays["mask"].reshape(plan.mask_shape)
     if plan.problem.dropout:
         arrays["seed"] = _words(given["seed"])
-    axis = plan.roles.features[0] if norm[0] in OVER_CHANNELS else plan.roles.reduced
-    call = Call.of((norm[0], axis, *norm[2:]), arrays, wide)
+    call = Call.of(plan.options, arrays, wide)
 
-    if norm[0] == "moments":
-        return _moments(FORWARD(call, arrays, MOMENTS))
+    if not options.norm.normalizes:
+        return _moments(FORWARD(call, arrays, FIELDS))
     outputs = ("y", "total") if plan.problem.add else ("y",)
-    kept = ("stats", *(MOMENTS if plan.moments else ())) if keep else ()
+    kept = ("stats", *(FIELDS if plan.moments else ())) if keep else ()
     results = FORWARD(call, arrays, outputs + kept)
     result: Any = [
         jax.sharding.reshard(results[n], spec) if any(spec) else results[n] for n in outputs
@@ -147,8 +145,9 @@ def _forward(norm: Norm, keep: bool, given: Named) -> Any:
 
 
 def _moments(results: Named) -> Moments:
-    count, mean, var, rest = map(results.__getitem__, MOMENTS)
-    return Moments(count, mean, var, rest, jnp.zeros_like(var))
+    return Moments(
+        **{name: results[name] for name in FIELDS}, var_rest=jnp.zeros_like(results["var"])
+    )
 
 
 @jax.tree_util.register_dataclass
@@ -162,12 +161,7 @@ class Saved:
 
     def backward(self, dy: Any, dtotal: Any) -> Gradients:
         plan = self.call.plan
-        if dy is None:
-            raise TypeError(f"dy is None: expected an array of y's shape {plan.y.shape}")
-        if dtotal is not None and not plan.problem.add:
-            raise ValueError("got dtotal: expected it only after add_layer_norm or add_rms_norm")
-        named = {"dy": dy, "dtotal": dtotal}
-        given = {name: _accept(name, value) for name, value in named.items() if value is not None}
+        given = {name: _accept(name, value) for name, value in plan.upstream(dy, dtotal).items()}
         for name, array in given.items():
             checks.shape(name, array, plan.y.shape, "the shape of y")
         return _backward(self, given)
@@ -176,15 +170,15 @@ class Saved:
     def moments(self) -> Moments:
         if self.measured is not None:
             return self.measured
-        split = {
-            key: self.call.split(self.arrays[key]) for key in self.arrays.keys() & {"x", "mask"}
-        }
-        return _forward(("moments", self.call.axes, 1, 0.0, 0.0), False, split)
+        plan = self.call.plan
+        found = {name: self.arrays[name] for name in ("x", "mask") if name in self.arrays}
+        split = {name: array.reshape(plan.split(array.shape)) for name, array in found.items()}
+        return _forward(Options("moments", plan.statistic_axes), False, split)
 
 
 @partial(jax.jit, inline=True)
 def _backward(saved: Saved, given: Named) -> Gradients:
-    wanted = tuple(name for name in DIFFERENTIABLE if name in saved.call.inputs)
+    wanted = tuple(name for name in names(DIFFERENTIABLE) if getattr(saved.call.forms, name))
     given = {name: _gathered(_floating(array)) for name, array in given.items()}
     gradients = BACKWARD(saved.call, saved.arrays | given, wanted)
-    return Gradients(*map(gradients.get, Gradients._fields))
+    return Gradients(*map(gradients.get, names(DIFFERENTIABLE)))

@@ -8,47 +8,28 @@ from typing import Any
 
 import numpy as np
 
-from normkit._core.arrays import Form
 from normkit._core.layout import dense
-from normkit._core.plan import INPUTS, Norm, Plan, make_plan
+from normkit._core.operands import Inputs
+from normkit._core.options import Options
+from normkit._core.plan import Plan, make_plan
 
 
 @dataclass(frozen=True)
 class Call:
-    norm: Norm
-    forms: tuple[Form | None, ...]
-    wide: np.dtype  # the widest float that JAX is set to allow
+    options: Options
+    forms: Any  # as `Inputs`
+    wide: np.dtype  # the most precise float that JAX is set to allow
 
     @classmethod
-    def of(cls, norm: Norm, arrays: dict[str, Any], wide: np.dtype) -> Call:
-        found = map(arrays.get, INPUTS)
-        return cls(
-            norm, tuple(a if a is None else dense(a.shape, np.dtype(a.dtype)) for a in found), wide
-        )
+    def of(cls, options: Options, arrays: dict[str, Any], wide: np.dtype) -> Call:
+        found = map(arrays.get, Inputs._fields)
+        forms = Inputs(*(a if a is None else dense(a.shape, np.dtype(a.dtype)) for a in found))
+        return cls(options, forms, wide)
 
     @cached_property
     def plan(self) -> Plan:
-        return make_plan(self.norm, self.forms)
-
-    @cached_property
-    def inputs(self) -> dict[str, Form]:
-        return {name: form for name, form in zip(INPUTS, self.forms, strict=True) if form}
-
-    @cached_property
-    def axes(self) -> tuple[int, ...]:
-        """Those that one statistic covers in an array from `split`."""
-        reduced, features, _ = self.plan.roles
-        if self.norm[0] != "group_norm":
-            return reduced
-        return tuple(axis for axis in range(1, len(self.plan.y.shape) + 1) if axis != features[0])
-
-    def split(self, array: Any) -> Any:
-        """An array of x's rank, with a group norm's channels split into groups."""
-        if self.norm[0] != "group_norm":
-            return array
-        _, (channel,), groups = self.plan.roles
-        before, (size, *after) = array.shape[:channel], array.shape[channel:]
-        return array.reshape(*before, *((1, 1) if size == 1 else (groups, size // groups)), *after)
+        return make_plan(self.options, self.forms)
 
     def __repr__(self) -> str:
-        return f"{self.norm[0]}{self.norm[1:]}"
+        name, *numbers = self.options
+        return f"{name}{tuple(numbers)}"

@@ -11,13 +11,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from normkit._calls.operation import Operation, Saved
+from normkit._calls.operation import Operation
 from normkit._core.arrays import Arrays, Form
 from normkit._core.backend import Array, Kernels, Problem
 from normkit._core.layout import dense, memory_order
-from normkit._core.plan import INPUTS, Plan
+from normkit._core.operands import Inputs, SavedArrays
+from normkit._core.plan import Plan
 from normkit._cpu.runtime.threads import get_num_threads
 from normkit._jax import handler
+from normkit._math.moments import FIELDS
 
 
 @dataclass(eq=False)
@@ -108,10 +110,14 @@ class _CustomCalls:
             slot.value = value
 
 
+def _slots(kind: Any, arrays: dict[str, Any]) -> Any:
+    return kind(*(_Slot.of(arrays.get(name)) for name in kind._fields))
+
+
 def forward(plan: Plan, arrays: dict[str, Any], wanted: dict[str, Any]) -> dict[str, jax.Array]:
     """The results that `wanted` describes: of y, total, stats, and the fields of `Moments`."""
     operation = Operation(_Slots(arrays.get("seed")), plan)
-    inputs = tuple(_Slot.of(arrays.get(name)) for name in INPUTS)
+    inputs = _slots(Inputs, arrays)
     results: dict[str, Any] = {}
     saved: Any = None
     with jax.enable_x64():  # the kernels' moments are float64, whatever the program allows
@@ -122,27 +128,16 @@ def forward(plan: Plan, arrays: dict[str, Any], wanted: dict[str, Any]) -> dict[
             results["stats"] = saved and saved.stats
             results = {name: slot.read() for name, slot in results.items() if slot}
         if "count" in wanted:
-            moments = saved.moments if "y" in wanted else operation.moments(inputs)
-            count, mean, var, rest = (
-                slot.read()
-                for slot in (moments.count, moments.mean, moments.var, moments.mean_rest)
-            )
-            rounded = mean.astype(wanted["mean"].dtype).astype(mean.dtype)
-            results |= {"count": count, "mean": mean, "var": var, "rest": (mean - rounded) + rest}
+            moments = saved.moments if "y" in wanted else operation.forward(inputs)
+            results |= {name: getattr(moments, name).read() for name in FIELDS}
+            mean = results["mean"]
+            results["mean_rest"] += mean - mean.astype(wanted["mean"].dtype).astype(mean.dtype)
         return {name: results[name].astype(like.dtype) for name, like in wanted.items()}
 
 
 def backward(plan: Plan, arrays: dict[str, Any], wanted: dict[str, Any]) -> dict[str, jax.Array]:
     """The gradients of the inputs that `wanted` names."""
     operation = Operation(_Slots(arrays.get("seed")), plan)
-    dy, dtotal, x, weight, mask, stats = (
-        _Slot.of(arrays.get(name)) for name in ("dy", "dtotal", "x", "weight", "mask", "stats")
-    )
-    gradients = operation.backward(
-        Saved(operation, x, weight, mask, stats, None, 0),
-        dy,
-        dtotal,
-        want_parameters="weight" in wanted or "bias" in wanted,
-        want_residual="residual" in wanted,
-    )
+    dy, dtotal = _Slot.of(arrays["dy"]), _Slot.of(arrays.get("dtotal"))
+    gradients = operation.backward(_slots(SavedArrays, arrays), dy, dtotal, wanted=("x", *wanted))
     return {name: getattr(gradients, name).read() for name in wanted}

@@ -17,18 +17,19 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from normkit._core import operands
 from normkit._core.arrays import Form
 from normkit._core.backend import FLOAT64
 from normkit._core.layout import dense
 from normkit._jax import formulas, lowering
 from normkit._jax.call import Call
+from normkit._math.moments import FIELDS
 
 Named: TypeAlias = dict[str, Any]
 Names: TypeAlias = tuple[str, ...]
-MOMENTS = ("count", "mean", "var", "rest")
-DIFFERENTIABLE = ("x", "weight", "bias", "residual")
-_SAVED = ("x", "weight", "mask", "mean", "var", "seed", "stats")
-_LIKE_X = ("x", "residual", "mask")
+_DIFFERENTIABLE = operands.names(operands.DIFFERENTIABLE)
+_SAVED = (*operands.names(operands.TAPED), "seed", "stats")
+_LIKE_X = operands.names(operands.INPUTS, operands.Role.DATA, operands.Role.MASK)
 
 
 class _Primitive(ABC):
@@ -123,8 +124,9 @@ class _Primitive(ABC):
     def _refuse(context: Any, *values: Any, call: Call, **_: Any) -> Any:
         platforms = ", ".join(context.module_context.platforms)
         raise NotImplementedError(
-            f"normkit's {call.norm[0]} takes JAX arrays on the CPU only, but this program is for "
-            f"{platforms}. Use jax.device_put(x, jax.devices('cpu')[0]), or CuPy or PyTorch arrays."
+            f"normkit's {call.options.name} takes JAX arrays on the CPU only, but this program is "
+            f"for {platforms}. Use jax.device_put(x, jax.devices('cpu')[0]), or CuPy or PyTorch "
+            "arrays."
         )
 
     def _like(self, call: Call, wanted: Names) -> dict[str, Form]:
@@ -132,11 +134,11 @@ class _Primitive(ABC):
 
 
 class _Forward(_Primitive):
-    """From a call's inputs and seed to y, total, stats and MOMENTS."""
+    """From a call's inputs and seed to y, total, stats and the FIELDS of the moments."""
 
     def form(self, call: Call, result: str) -> Form:
         plan = call.plan
-        if result not in MOMENTS:
+        if result not in FIELDS:
             return getattr(plan, result)
         assert plan.moments is not None
         # Without int64 the count is a float, since an int32 would wrap as merges add up.
@@ -150,10 +152,10 @@ class _Forward(_Primitive):
         """For the derivatives that `TANGENT` leaves out: of the moments, or by given ones."""
         if "mean" in arrays:
             return {"y": formulas.norm(call, arrays)}
-        return formulas.moments(call, arrays, call.wide)
+        return formulas.moments(call, arrays)
 
     def jvp(self, call: Call, arrays: Named, tangents: Named, wanted: Names) -> tuple[Named, Named]:
-        linear = {f"d{name}": tangents[name] for name in DIFFERENTIABLE if name in tangents}
+        linear = {f"d{name}": tangents[name] for name in _DIFFERENTIABLE if name in tangents}
         outputs = tuple(name for name in wanted if name in ("y", "total"))
         more = ("stats",) if outputs and "stats" not in wanted else ()
         results, moved = self(call, arrays, wanted + more), {}
@@ -168,48 +170,46 @@ class _Forward(_Primitive):
         return results, moved
 
     def transpose(self, call: Call, known: Named, linear: Named, cotangents: Named) -> Named:
-        raise TypeError(f"{call.norm[0]} is not linear, so it has no transpose: use jax.vjp")
+        raise TypeError(f"{call.options.name} is not linear, so it has no transpose: use jax.vjp")
 
     def batch(self, call: Call, shared: Named, mapped: Named, wanted: Names) -> Named:
         """Examples that share their parameters are one larger call."""
-        name, axis, groups, eps, dropout = call.norm
-        apart = "stats" in wanted or dropout or name == "batch_norm"
+        options = call.options
+        apart = "stats" in wanted or options.dropout or options.norm.over_batch
         if apart or not mapped.keys() <= set(_LIKE_X):
             return super().batch(call, shared, mapped, wanted)
         size, shape = len(next(iter(mapped.values()))), call.plan.y.shape
         # Group and instance norm already have a batch axis, which the new one joins.
-        joins = name in ("group_norm", "instance_norm")
+        joins = options.norm.per_example
         arrays = shared | mapped
         for key in arrays.keys() & _LIKE_X:
-            own = call.inputs[key].shape
+            own = getattr(call.forms, key).shape
             if joins:
                 stacked = jnp.broadcast_to(arrays[key], (size, shape[0], *own[1:]))
                 arrays[key] = stacked.reshape(size * shape[0], *own[1:])
             else:
                 arrays[key] = jnp.broadcast_to(arrays[key], (size, *own))
-        axis = axis if joins else tuple(a + 1 for a in axis)
-        results = self(
-            Call.of((name, axis, groups, eps, dropout), arrays, call.wide), arrays, wanted
-        )
+        if not joins:
+            options = options._replace(axis=tuple(axis + 1 for axis in options.axis))
+        results = self(Call.of(options, arrays, call.wide), arrays, wanted)
         return {key: a.reshape(size, *self.form(call, key).shape) for key, a in results.items()}
 
 
 class _Tangent(_Primitive):
-    """From `saved_arrays` and the tangents of DIFFERENTIABLE to those of y and the total."""
+    """From `saved_arrays` and the inputs' tangents to those of y and the total."""
 
     def form(self, call: Call, result: str) -> Form:
         return getattr(call.plan, result)
 
     def formula(self, call: Call, arrays: Named, wanted: Names) -> Named:
-        tangents = {name: arrays[f"d{name}"] for name in DIFFERENTIABLE if f"d{name}" in arrays}
+        tangents = {name: arrays[f"d{name}"] for name in _DIFFERENTIABLE if f"d{name}" in arrays}
         if call.plan.problem.add:
             zeros = jnp.zeros_like(arrays["x"])
-            branches = tangents.pop("x", zeros), tangents.pop("residual", zeros)
-            mask = arrays.get("mask", True)
-            tangents["x"] = formulas.total(call, *branches, mask, _kept(call, arrays))
-        # The bias is not saved, as no derivative depends on its value.
-        if "bias" in tangents:
-            arrays = arrays | {"bias": _zeros(arrays["x"], call.inputs["bias"])}
+            branches = {name: tangents.pop(name, zeros) for name in ("x", "residual")}
+            tangents["x"] = formulas.total(call, arrays | branches, _kept(call, arrays))
+        # Some inputs are not saved, as no derivative depends on their values.
+        unsaved = [name for name in tangents if name not in arrays]
+        arrays = arrays | {name: _zeros(arrays["x"], getattr(call.forms, name)) for name in unsaved}
         y = _tangents(partial(formulas.norm, call), arrays, tangents)
         return {name: y if name == "y" else tangents["x"] for name in wanted}
 
@@ -232,14 +232,14 @@ class _Backward(_Primitive):
     """From `saved_arrays`, dy and dtotal to gradients, which have their inputs' names."""
 
     def form(self, call: Call, result: str) -> Form:
-        return call.inputs[result]
+        return getattr(call.forms, result)
 
     def compute(self, call: Call, arrays: Named, wanted: Names) -> Named:
         return lowering.backward(call.plan, arrays, self._like(call, wanted))
 
     def formula(self, call: Call, arrays: Named, wanted: Names) -> Named:
         known = {name: a for name, a in arrays.items() if name in _SAVED}
-        linear = {f"d{name}": _zeros(arrays["x"], call.inputs[name]) for name in wanted}
+        linear = {f"d{name}": _zeros(arrays["x"], getattr(call.forms, name)) for name in wanted}
         cotangents = {
             name: arrays[f"d{name}"].astype(TANGENT.form(call, name).dtype)
             for name in ("y", "total")
@@ -274,7 +274,7 @@ def _kept(call: Call, arrays: Named) -> Any:
         return True
     ones = jnp.ones(call.plan.y.shape, jnp.float32)
     probe = {"x": ones, "residual": 0 * ones, "seed": arrays["seed"]}
-    return FORWARD(Call.of(call.norm, probe, call.wide), probe, ("y", "total"))["total"] != 0
+    return FORWARD(Call.of(call.options, probe, call.wide), probe, ("y", "total"))["total"] != 0
 
 
 def _varying_alike(arrays: Named) -> Named:

@@ -1,13 +1,15 @@
 """The count, mean and variance of some data."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 import numpy as np
 
 from normkit._core.backend import Array
 from normkit._math.namespace import Namespace, common
+
+FIELDS = "count", "mean", "mean_rest", "var"  # the rows of the one array that kernels write
+fields_of = attrgetter(*FIELDS)
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,7 +29,7 @@ class Moments:
     mean_rest: Array = field(default=0.0, repr=False)
     var_rest: Array = field(default=0.0, repr=False)
 
-    def merge(self, other: Moments) -> Moments:
+    def merge(self, other: "Moments") -> "Moments":
         """The moments of both sets of data together, as accurate as from one pass over them.
 
         Use it for data that comes in chunks or is spread over workers. Either side may be empty.

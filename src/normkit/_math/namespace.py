@@ -1,16 +1,18 @@
-"""Array arithmetic in the caller's own library, for formulas that work on a few small arrays."""
+"""Array arithmetic in the caller's own library. A library is imported only once an array is its."""
 
 from __future__ import annotations
 
+import math
+from abc import ABC, abstractmethod
 from functools import cache
 from importlib import import_module
 from typing import Any
 
 import numpy as np
 
-from normkit._arrays.host import HOST, library_of
 from normkit._core import checks
 from normkit._core.backend import FLOAT64, Array
+from normkit._core.libraries import as_numpy, library_of
 
 
 class Namespace:
@@ -50,7 +52,47 @@ class Namespace:
         return array.get() if self.name == "CuPy" else np.asarray(array)
 
 
-class _Torch(Namespace):
+class Differentiable(Namespace, ABC):
+    """What `formulas` needs beyond that, from a library with automatic derivatives."""
+
+    @abstractmethod
+    def constant(self, array: Array) -> Array:
+        """The array, with derivatives of 0."""
+
+    @abstractmethod
+    def rsqrt(self, array: Array) -> Array: ...
+
+    @abstractmethod
+    def sum(self, array: Array, axes: tuple[int, ...]) -> Array:
+        """The axes stay, with size 1."""
+
+    @abstractmethod
+    def count(self, x: Array, valid: Array | None, axes: tuple[int, ...]) -> Array:
+        """How many of x's elements are valid. It broadcasts to the `sum`, and may divide it."""
+
+
+class TorchNamespace(Differentiable):
+    def __init__(self) -> None:
+        super().__init__("PyTorch", "torch")
+
+    def constant(self, array: Array) -> Array:
+        return array.detach()
+
+    def rsqrt(self, array: Array) -> Array:
+        return array.rsqrt()
+
+    def sum(self, array: Array, axes: tuple[int, ...]) -> Array:
+        """One axis at a time, because PyTorch's sums over several lose accuracy in some layouts."""
+        for axis in reversed(axes):
+            array = array.sum(axis, keepdim=True)
+        return array
+
+    def count(self, x: Array, valid: Array | None, axes: tuple[int, ...]) -> Array:
+        if valid is not None:
+            return valid.expand(x.shape).sum(axes, keepdim=True)
+        size = math.prod([x.shape[axis] for axis in axes])
+        return self.xp.full((), size, dtype=self.xp.int64, device=x.device)
+
     def cast(self, array: Array, dtype: Any) -> Array:
         return array.to(dtype)
 
@@ -76,8 +118,26 @@ class _Torch(Namespace):
         return exact.numpy(force=True)
 
 
-class _Jax(Namespace):
-    """Python's `float` means the widest float that JAX is set to allow."""
+class JaxNamespace(Differentiable):
+    """Python's `float` means the most precise float that JAX is set to allow."""
+
+    def __init__(self) -> None:
+        super().__init__("JAX", "jax.numpy")
+        self._lax = import_module("jax.lax")
+
+    def constant(self, array: Array) -> Array:
+        return self._lax.stop_gradient(array)
+
+    def rsqrt(self, array: Array) -> Array:
+        return self._lax.rsqrt(array)
+
+    def sum(self, array: Array, axes: tuple[int, ...]) -> Array:
+        return array.sum(axes, keepdims=True)
+
+    def count(self, x: Array, valid: Array | None, axes: tuple[int, ...]) -> Array:
+        if valid is None:
+            return self.xp.asarray(float(math.prod(x.shape[axis] for axis in axes)), x.dtype)
+        return self.xp.broadcast_to(valid, x.shape).sum(axes, x.dtype, keepdims=True)
 
     def wide(self, array: Array) -> Array:
         return array.astype(float)
@@ -110,8 +170,8 @@ NUMPY = Namespace("NumPy", "numpy")
 @cache
 def _library(name: str) -> Namespace:
     if name == "PyTorch":
-        return _Torch(name, "torch")
-    return _Jax(name, "jax.numpy") if name == "JAX" else Namespace("CuPy", "cupy")
+        return TorchNamespace()
+    return JaxNamespace() if name == "JAX" else Namespace("CuPy", "cupy")
 
 
 class _Namespaces(dict[type, Namespace]):
@@ -136,7 +196,7 @@ def common(**values: Any) -> tuple[Namespace, list[Array]]:
     space = NUMPY if first is None else found[first]
     for name, own in found.items():
         if own is NUMPY and space.name in ("NumPy", "JAX"):
-            array = HOST.accept(name, values[name])
+            array = as_numpy(name, values[name])
             space.result_dtype(name, array)
             values[name] = space.xp.asarray(array)
         elif own is not space:

@@ -7,11 +7,11 @@ from functools import cache
 from typing import Any, TypeVar
 
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
+from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from normkit.torch import _modules
-from normkit.torch._modules import NormkitLayer
+from normkit.torch._modules import NormkitLayer, named_layers
 from normkit.torch._sync import SyncBatchNorm
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -55,28 +55,11 @@ def report(model: nn.Module) -> dict[str, str]:
     }
 
 
-def synchronize(model: Model, process_group: Any) -> Model:
-    layers = {name: m for name, m in _layers(model).items() if isinstance(m, _BatchNorm)}
-    for name, layer in layers.items():
-        # One layer that was quietly left out would train on its own rank's statistics.
-        if type(layer) not in (*_OURS, *_OURS.values()) or "forward" in vars(layer):
-            raise TypeError(
-                f"{name or 'the module'} is a {type(layer).__name__}, whose own behaviour would be "
-                "lost: expected plain batch norm layers. Replace it with a SyncBatchNorm first."
-            )
-    for layer in layers.values():
-        layer.__class__ = SyncBatchNorm
-        layer.process_group = process_group
-    return model
-
-
 def _layers(model: nn.Module) -> dict[str, nn.Module]:
     """PyTorch's norm layers, and layers that only their name shows to be norms."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model is a {type(model).__name__}: expected a torch.nn.Module")
     return {
         name: layer
-        for name, layer in model.named_modules()
+        for name, layer in named_layers(model).items()
         if isinstance(layer, (*_OURS, _NormBase))
         or ("Norm" in _name(layer) and next(layer.children(), None) is None)
     }

@@ -54,10 +54,10 @@ def over_channels(
     name: str, x: Tensor, weight: Any, bias: Any, eps: float, mask: Any, running: Running | None
 ) -> Tensor:
     """Batch or instance norm by x's own statistics, which the running ones then take in."""
-    inputs = x, weight, bias, mask, None, None, None, None
+    inputs = x, weight, bias, mask
     if running is None:
-        return route((name, 1, 1, eps, 0.0), None, None, False, inputs, None)
-    y, saved = route((name, 1, 1, eps, 0.0), None, None, True, inputs, None)
+        return route((name, 1, eps), None, None, False, inputs, None)
+    y, saved = route((name, 1, eps), None, None, True, inputs, None)
     track(running, saved.fields)
     return y
 
@@ -67,5 +67,5 @@ def by_running(
 ) -> Tensor:
     if mean is None or var is None:
         raise ValueError("running_mean or running_var is None: expected both, in evaluation mode")
-    inputs = x, weight, bias, mask, None, mean, var, None
-    return route(("batch_norm", 1, 1, eps, 0.0), None, None, False, inputs, None)
+    inputs = x, weight, bias, mask, None, mean, var
+    return route(("batch_norm", 1, eps), None, None, False, inputs, None)

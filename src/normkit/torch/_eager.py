@@ -2,33 +2,38 @@
 
 from __future__ import annotations
 
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
-from torch import Tensor, is_grad_enabled
+from torch import is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
-from normkit._native.program import Compiled
+from normkit._calls.saved import differentiable_of, saved_of
+from normkit._core.operands import DIFFERENTIABLE, INPUTS, SAVED, Inputs, SavedArrays, names
+from normkit._native.memo import MOST_CACHED
+from normkit._native.program import Compiled, Program
 from normkit.torch import _formulas
 from normkit.torch._context import PLAIN, in_memory, watched
+
+_SAVED_MASK = names(SAVED).index("mask")
 
 
 class NormkitNorm(torch.autograd.Function):
     """`call` is the list [forward program, inputs, seed], and gets the `Saved` appended."""
 
     @staticmethod
-    def forward(ctx: Any, call: list[Any], x: Tensor, weight: Any, bias: Any, residual: Any) -> Any:
+    def forward(ctx: Any, call: list[Any], *differentiable: Any) -> Any:
         program, inputs, seed = call
         result, saved = program(inputs, seed)
         call.append(saved)
-        mask, mean, var = inputs[3], inputs[5], inputs[6]
-        if mean is not None:
+        given = {}
+        if inputs.mean is not None:
             # Running statistics move on before backward, and PyTorch counts that as no change.
-            mean, var = mean.clone(), var.clone()
-        # Hooks on saved tensors may change a layout, which for the mask is part of the plan.
-        ctx.rest = saved.operation, mask, saved.seed, mean, var
-        ctx.save_for_backward(saved.x, weight, saved.stats, mask)
-        if residual is not None:
+            given = {"mean": inputs.mean.clone(), "var": inputs.var.clone()}
+        ctx.rest = saved.operation, inputs.mask, saved.seed, given
+        ctx.save_for_backward(*saved_of(saved))
+        if inputs.residual is not None:
             ctx.set_materialize_grads(False)
         return result
 
@@ -36,19 +41,25 @@ class NormkitNorm(torch.autograd.Function):
     def backward(ctx: Any, dy: Any, dtotal: Any = None) -> tuple[Any, ...]:
         if is_dynamo_compiling():
             return torch.compiler.disable(NormkitNorm.backward)(ctx, dy, dtotal)
-        operation, mask, seed, mean, var = ctx.rest
-        x, weight, stats, _ = ctx.saved_tensors
+        (operation, mask, seed, given), saved = ctx.rest, ctx.saved_tensors
+        # Hooks on saved tensors may change a layout, which for the mask is part of the plan.
+        if saved[_SAVED_MASK] is not mask:
+            saved = SavedArrays(*saved)._replace(mask=mask)
         if dy is None or is_grad_enabled() or not kernels_take(dy, dtotal):
-            tape = _formulas.Tape(x, weight, mask, mean, var, seed)
-            return None, *_formulas.backward(operation.plan, tape, dy, dtotal)
-        _, _, want_weight, want_bias, want_residual = ctx.needs_input_grad
-        # Without dropout the two gradients are equal, and autograd may share them, as for `+`.
-        plan = operation.plan
-        shared = want_residual and not plan.problem.dropout and plan.residual_gradient == plan.y
-        wanted = True, want_weight or want_bias, want_residual and not shared
-        given = dy, dtotal, x, weight, mask, stats, None
-        dx, dweight, dbias, dresidual = operation.gradients.call(wanted, given, seed)
-        return None, dx, dweight, dbias, dx if shared else dresidual
+            taped = SavedArrays(*saved)._asdict() | given
+            tape = Inputs(*map(taped.get, Inputs._fields))
+            return None, *_formulas.backward(operation.plan, tape, seed, dy, dtotal)
+        # Autograd takes one tensor as the gradient of two inputs, as it does for `+`.
+        wanted, shares = _wanted(ctx.needs_input_grad), True
+        gradients = operation.gradients.call(wanted, shares, (dy, dtotal, None, *saved), seed)
+        return None, *differentiable_of(gradients)
+
+
+@cache
+def _wanted(needs_input_grad: tuple[bool, ...]) -> tuple[str, ...]:
+    _, *needed = needs_input_grad
+    named = zip(names(DIFFERENTIABLE), needed, strict=True)
+    return tuple(name for name, is_needed in named if is_needed or name == "x")
 
 
 def kernels_take(dy: Any, dtotal: Any) -> bool:
@@ -63,8 +74,11 @@ _apply = super(torch.autograd.Function, NormkitNorm).apply
 NormkitNorm._backward_cls.apply = NormkitNorm.backward
 
 
-def differentiable(program: Compiled, keep: bool, inputs: tuple[Any, ...], seed: Any) -> Any:
-    """Runs a forward program that keeps, under autograd. Only `keep` passes the `Saved` on."""
-    call = [program, inputs, seed]
-    result = _apply(call, inputs[0], inputs[1], inputs[2], inputs[4])
-    return (result, call[-1]) if keep else result
+@lru_cache(MOST_CACHED)
+def differentiable(program: Compiled, keep: bool) -> Compiled:
+    """A forward program that keeps, under autograd. Only `keep` passes the `Saved` on."""
+    p = Program(len(INPUTS))
+    inputs = Inputs(*p.arrays)
+    call = p.call(list, (program, inputs, p.extra))
+    result = p.call(_apply, call, *differentiable_of(inputs))
+    return p.returning((result, p.call(list.pop, call)) if keep else result)

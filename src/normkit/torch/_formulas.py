@@ -1,124 +1,97 @@
-"""The norms in PyTorch's elementary operations, for where kernels cannot go.
-
-These run on any device and tensor subclass, and can be differentiated to any order in any mode.
-PyTorch's own norm operators cannot: some of their higher derivatives are wrong.
-"""
+"""The elementary formulas on tensors of any device and subclass, with results as kernels give."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from normkit._core.arrays import Form
 from normkit._core.layout import memory_order
+from normkit._core.operands import DIFFERENTIABLE, Role
 from normkit._core.plan import Plan
+from normkit._math.formulas import Formulas, Standardized
+from normkit._math.moments import fields_of
+from normkit._math.namespace import TorchNamespace
 from normkit.torch._dropout import dropped
-from normkit.torch._standardized import Standardized, hide, reciprocal_root, summed, widest
 from normkit.torch._tensors import TORCH_DTYPES
 
-
-class Tape(NamedTuple):
-    """What the gradients depend on. After a fused add, x is the total."""
-
-    x: Tensor
-    weight: Tensor | None
-    mask: Tensor | None
-    mean: Tensor | None
-    var: Tensor | None
-    seed: Any
+_SPACE = TorchNamespace()
 
 
-def forward(plan: Plan, inputs: tuple[Any, ...], seed: Any, kernel: Any = None) -> tuple[Any, Any]:
-    """y and the total of a fused add. `kernel` may take the place of `Standardized(...).h`."""
-    x, weight, bias, mask, residual, mean, var, _ = inputs
-    problem, valid = plan.problem, _valid(plan, x, mask)
-    work = widest(x) if kernel is None or mean is not None else TORCH_DTYPES[problem.compute]
-    total = None
-    if residual is not None:
-        total = hide(valid, residual.to(work) + dropped(plan, x.to(work), seed))
-        x = total = _as(total, plan.total)
-    if kernel is None or mean is not None:
-        y = _normalized(plan, x, valid, mean, var)[0]
+def forward(plan: Plan, inputs: Any, seed: Any, kernel: Any = None) -> tuple[Any, Any]:
+    """y and the total of a fused add. `kernel` may take the place of `standardized(...).h`."""
+    x, problem, total = inputs.x, plan.problem, None
+    by_kernel = kernel is not None and inputs.mean is None
+    work = TORCH_DTYPES[problem.compute] if by_kernel else _most_precise(x)
+    formulas = _formulas(plan, inputs, work)
+    if problem.add:
+        x = total = _as(formulas.total(dropped(plan, x.to(work), seed)), plan.total)
+    if by_kernel:
+        h = kernel(*formulas.by_statistic(x.to(work)), problem.center, problem.eps).reshape(x.shape)
     else:
-        y = kernel(*by_statistic(plan, x.to(work), valid), problem.center, problem.eps)
-        y = y.reshape(x.shape)
-    if weight is not None:
-        y = y * _per_feature(plan, x, weight.to(work))
-    if bias is not None:
-        y = y + _per_feature(plan, x, bias.to(work))
-    return _as(hide(valid, y), plan.y), total
+        h, _ = formulas.normalized(x)
+    return _as(formulas.output(h), plan.y), total
 
 
-def moments(plan: Plan, x: Tensor, mask: Tensor | None) -> Tensor:
+def moments(plan: Plan, inputs: Any) -> Tensor:
     """The fields of the moments behind each of a plan's statistics."""
-    return Standardized(*by_statistic(plan, x, _valid(plan, x, mask)), True, 0.0).fields()
+    home = "cpu" if inputs.x.is_mps else inputs.x.device
+    formulas = _formulas(plan, inputs, _most_precise(inputs.x))
+    return torch.stack(fields_of(formulas.moments(lambda part: part.to(home).double())))
 
 
-def backward(plan: Plan, tape: Tape, dy: Tensor | None, dtotal: Tensor | None) -> tuple[Any, ...]:
-    """The gradients of x, weight, bias and the residual. Either given gradient may be None."""
-    x, weight, mask, mean, var, seed = tape
-    work, valid = widest(x), _valid(plan, x, mask)
+def backward(plan: Plan, tape: Any, seed: Any, dy: Any, dtotal: Any) -> tuple[Any, ...]:
+    """The gradient of each differentiable input, or None. Either given gradient may be None.
+
+    `tape` is the `Inputs` with at least those that are `TAPED`. After a fused add, x is the total.
+    """
+    work = _most_precise(tape.x)
+    formulas = _formulas(plan, tape, work)
+    terms: dict[str, Tensor] = {}  # each gradient, before any sum over the axes that it lacks
     dx: Any = None
-    dweight = dbias = None
     if dy is not None:
-        h, pull_back = _normalized(plan, x, valid, mean, var)
-        dy = hide(valid, dy.to(work))
-        others = [axis for axis in range(x.ndim) if axis not in plan.roles.features]
-        if form := plan.forms[1]:
-            dweight = _as(summed(dy * h, others).squeeze(others), form)
-        if form := plan.forms[2]:
-            dbias = _as(summed(dy, others).squeeze(others), form)
-        dx = pull_back(dy if weight is None else dy * _per_feature(plan, x, weight))
+        h, pull_back = formulas.normalized(tape.x)
+        terms["bias"] = dy = formulas.hide(dy.to(work))
+        if tape.weight is not None:
+            terms["weight"], dy = dy * h, dy * formulas.per_feature(tape.weight)
+        dx = pull_back(dy)
     if dtotal is not None:
         dx = dtotal.to(work) if dx is None else dx + dtotal
-    if dx is None:
-        return None, None, None, None
-    dx = hide(valid, dx)
-    dresidual = plan.residual_gradient and _as(dx.clone(), plan.residual_gradient)
-    return _as(dropped(plan, dx, seed), plan.y), dweight, dbias, dresidual
+    if dx is not None:
+        dx = formulas.hide(dx)
+        terms["x"] = dropped(plan, dx, seed)
+        if plan.problem.add:
+            terms["residual"] = dx.clone()
+
+    others = tuple(axis for axis in range(tape.x.ndim) if axis not in plan.roles.features)
+
+    def gradient(name: str, role: Role) -> Tensor | None:
+        if name not in terms or (form := getattr(plan.gradients, name)) is None:
+            return None
+        term = terms[name]
+        return _as(term if role is Role.DATA else _SPACE.sum(term, others).squeeze(others), form)
+
+    return tuple(gradient(each.name, each.role) for each in DIFFERENTIABLE)
 
 
-def _normalized(plan: Plan, x: Tensor, valid: Any, mean: Any, var: Any) -> tuple[Tensor, Any]:
-    """h, and the function from its gradient to x's."""
-    problem = plan.problem
-    if mean is not None:
-        x, mean, var = (array.to(widest(x)) for array in (hide(valid, x), mean, var))
-        rstd = reciprocal_root(_per_feature(plan, x, var) + problem.eps)
-        half = x / 2 - _per_feature(plan, x, mean) / 2  # the whole distance may overflow
-        return half * (2 * rstd), rstd.mul
-    own = Standardized(*by_statistic(plan, x, valid), problem.center, problem.eps)
-    return own.h.reshape(x.shape), lambda g: own.pull_back(g.reshape(own.h.shape)).reshape(x.shape)
+def standardized(
+    x: Tensor, valid: Any, axes: tuple[int, ...], center: bool, eps: float
+) -> Standardized:
+    return Standardized(_SPACE, x, valid, axes, _most_precise(x), center, eps)
 
 
-def by_statistic(plan: Plan, x: Tensor, valid: Any) -> tuple[Tensor, Any, tuple[int, ...]]:
-    """x and its mask, reshaped such that each statistic covers the returned axes."""
-    reduced, features, groups = plan.roles
-    if features in ((), reduced) or groups == plan.y.shape[features[0]]:
-        return x, valid, reduced
-    (channel,) = features
-
-    def split(array: Tensor) -> Tensor:
-        size = array.shape[channel]
-        halves = (1, 1) if size == 1 else (groups, size // groups)
-        return array.reshape(*array.shape[:channel], *halves, *array.shape[channel + 1 :])
-
-    axes = (channel + 1, *(axis + (axis > channel) for axis in reduced))
-    return split(x), None if valid is None else split(valid), axes
+def _most_precise(x: Tensor) -> torch.dtype:
+    """Of the float dtypes on x's device."""
+    return torch.float32 if x.is_mps else torch.float64
 
 
-def _valid(plan: Plan, x: Tensor, mask: Tensor | None) -> Tensor | None:
-    """The mask as booleans of x's rank."""
-    if mask is None or plan.mask_shape is None:
-        return None
-    shape = [1 if size == 1 else x.shape[axis] for axis, size in enumerate(plan.mask_shape)]
-    return (mask == 1).reshape(shape)
-
-
-def _per_feature(plan: Plan, x: Tensor, values: Tensor) -> Tensor:
-    return values.reshape(
-        [n if axis in plan.roles.features else 1 for axis, n in enumerate(x.shape)]
-    )
+def _formulas(plan: Plan, inputs: Any, dtype: torch.dtype) -> Formulas:
+    if plan.mask_shape is not None:
+        shape = [1 if n == 1 else inputs.x.shape[axis] for axis, n in enumerate(plan.mask_shape)]
+        inputs = inputs._replace(mask=(inputs.mask == 1).reshape(shape))
+    return Formulas(_SPACE, plan, inputs, dtype)
 
 
 def _as(values: Tensor, form: Form) -> Tensor:

@@ -13,10 +13,16 @@ from torch import Tensor, fx, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
 
-from normkit.functional import Axis
+from normkit._core.options import Axis
 from normkit.torch import functional
 from normkit.torch._drop_in import by_running, left_to_pytorch, over_channels, standard_layout
 from normkit.torch._running import Running, running_of
+
+
+def named_layers(model: nn.Module) -> dict[str, nn.Module]:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}: expected a torch.nn.Module")
+    return dict(model.named_modules())
 
 
 class NormkitLayer(nn.Module):

@@ -7,95 +7,99 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from normkit._calls.operation import Saved, prepare
+from normkit._calls.operation import prepare
+from normkit._calls.saved import differentiable_of
 from normkit._core.backend import MOMENT_FIELDS, STATS_FIELDS
 from normkit._core.layout import dense, fits, memory_order
-from normkit._core.plan import MASK, OVER_CHANNELS, Norm, Plan
+from normkit._core.operands import (
+    DIFFERENTIABLE,
+    INPUTS,
+    TAPED,
+    Inputs,
+    Results,
+    Role,
+    SavedArrays,
+    names,
+)
+from normkit._core.options import NORMS, Norm
+from normkit._core.plan import Plan
+from normkit._math.moments import fields_of
 from normkit.torch import _context, _formulas
 from normkit.torch._dropout import seed_tensor
+from normkit.torch._schema import NAMES, SCHEMAS, Arguments, packed, unpacked
 from normkit.torch._tensors import ARRAYS, TORCH_DTYPES, plan_of
 
-_ARGUMENTS = (
-    "Tensor x, Tensor? weight, Tensor? bias, Tensor? mask, Tensor? residual, Tensor? mean, "
-    "Tensor? var, Tensor? seed, str name, int[] axes, int groups, float eps, float dropout"
-)
-_RESULTS = "(Tensor, Tensor, Tensor, Tensor)"
-_TAGS = torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides
 _library = torch.library.Library("normkit", "DEF")
-# y, the total, stats and the fields of the moments
-_library.define(f"norm({_ARGUMENTS}) -> {_RESULTS}", tags=_TAGS)
-# The gradients of x, weight, bias and the residual. `order` is that of forward's plan.
-_library.define(
-    f"norm_backward(Tensor dy, Tensor? dtotal, Tensor stats, int[] order, {_ARGUMENTS}) "
-    f"-> {_RESULTS}",
-    tags=_TAGS,
-)
+for _schema in SCHEMAS:
+    _library.define(_schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
 _NORM, _NORM_BACKWARD = torch.ops.normkit.norm.default, torch.ops.normkit.norm_backward.default
 
+# Backward needs to know only that these were there, so x stands in for them.
+_NOT_KEPT = tuple(each.name for each in INPUTS if each.role is Role.DATA and not each.saved)
+_IS_PARAMETER = tuple(each.role is Role.PARAMETER for each in DIFFERENTIABLE)
+_saved_inputs_of = attrgetter(*names(each for each in INPUTS if each.saved))
+_taped_of = attrgetter(*names(TAPED))
 
-def forward(name: str, plan: Plan, inputs: tuple[Any, ...], seed: Any) -> tuple[Any, ...]:
-    """y, the total, stats and the fields of the moments, or None for each that the call lacks."""
-    seed = seed_tensor(seed, "cpu") if plan.problem.dropout else None
-    y, total, stats, fields = _NORM(*inputs[:7], seed, *_options(name, plan))
-    return y, total if plan.problem.add else None, stats, fields if plan.moments else None
+
+def forward(plan: Plan, inputs: Any, seed: Any) -> Any:
+    """The `Results`, with None for each that the call lacks."""
+    y, total, stats, fields = _NORM(*_arguments(plan, inputs, seed))
+    return Results(y, total if plan.problem.add else None, stats, fields if plan.moments else None)
 
 
-def backward(
-    name: str, plan: Plan, tape: _formulas.Tape, bias: Any, stats: Any, dy: Any, dtotal: Any
-) -> tuple[Any, ...]:
-    """The gradients of x, weight, bias and the residual: by the operator wherever that is right."""
-    x, weight, mask, mean, var, seed = tape
+def tape_of(inputs: Any, total: Any) -> Any:
+    """The `Inputs` that `backward` takes. The total is None unless there was a fused add."""
+    return inputs._replace(x=inputs.x if total is None else total, **dict.fromkeys(_NOT_KEPT))
+
+
+def backward(plan: Plan, tape: Any, seed: Any, stats: Any, dy: Any, dtotal: Any) -> tuple[Any, ...]:
+    """Each differentiable input's gradient, or None: by the operator wherever that is right."""
     if (
         stats is None
         or dy is None
-        or _context.needs_graph(x, weight, mean, var, dy, dtotal)
+        or _context.needs_graph(dy, dtotal, *_taped_of(tape))
         or _context.transformed()
         or not _context.TRACEABLE.issuperset(map(type, (dy, dtotal)))
         or not (_context.in_memory(dy) and _context.in_memory(dtotal))
     ):
-        return _formulas.backward(plan, tape, dy, dtotal)
-    seed = seed_tensor(seed, "cpu") if plan.problem.dropout else None
-    tensors = x, weight, bias, mask, x if plan.problem.add else None, mean, var, seed
-    gradients = _NORM_BACKWARD(dy, dtotal, stats, plan.order, *tensors, *_options(name, plan))
-    forms = plan.y, plan.forms[1], plan.forms[2], plan.residual_gradient
+        return _formulas.backward(plan, tape, seed, dy, dtotal)
+    arguments = _arguments(plan, _with_x(plan, tape, tape.x), seed)
+    gradients = _NORM_BACKWARD(dy, dtotal, stats, plan.order, *arguments)
     return tuple(
         form and gradient.to(TORCH_DTYPES[form.dtype])
-        for form, gradient in zip(forms, gradients, strict=True)
+        for form, gradient in zip(differentiable_of(plan.gradients), gradients, strict=True)
     )
 
 
-def _options(name: str, plan: Plan) -> tuple[Any, ...]:
-    reduced, features, groups = plan.roles
-    axes = features if name in OVER_CHANNELS else reduced
-    return name, axes, groups if name == "group_norm" else 1, plan.problem.eps, plan.problem.dropout
+def _arguments(plan: Plan, inputs: Any, seed: Any) -> tuple[Any, ...]:
+    return packed(plan.options, inputs, seed_tensor(seed, "cpu") if plan.problem.dropout else None)
 
 
-def _call(arguments: Sequence[Any]) -> tuple[Norm, tuple[Any, ...], Any]:
-    """An operator's arguments as norm, inputs and seed."""
-    *inputs, seed, name, axes, groups, eps, dropout = arguments
-    axis = axes[0] if name in OVER_CHANNELS else tuple(axes)
-    return (name, axis, groups, eps, dropout), (*inputs, None), seed
+def _with_x(plan: Plan, tape: Any, x: Tensor) -> Any:
+    return tape._replace(x=x, **{name: x for name in _NOT_KEPT if getattr(plan.forms, name)})
 
 
 def _number(seed: Tensor | None) -> int:
     return 0 if seed is None else int(seed) % 2**64
 
 
-def _present(x: Tensor, *results: Any) -> tuple[Tensor, ...]:
+def _present(x: Tensor, results: Sequence[Any]) -> tuple[Tensor, ...]:
     return tuple([x.new_empty(0) if result is None else result for result in results])
 
 
-def _new_stats(name: str, plan: Plan, x: Tensor) -> Tensor:
-    reduced, _, groups = plan.roles
-    sizes = [n for axis, n in enumerate(x.shape) if axis not in reduced]
-    if name == "group_norm":
-        sizes[1] = groups
-    return x.new_zeros((STATS_FIELDS, math.prod(sizes)), dtype=TORCH_DTYPES[plan.problem.compute])
+def _kept_sizes(plan: Plan, x: Tensor) -> list[int]:
+    return [n for axis, n in enumerate(plan.split(x.shape)) if axis not in plan.statistic_axes]
+
+
+def _new_stats(plan: Plan, x: Tensor) -> Tensor:
+    shape = STATS_FIELDS, math.prod(_kept_sizes(plan, x))
+    return x.new_zeros(shape, dtype=TORCH_DTYPES[plan.problem.compute])
 
 
 def _new(like: Tensor, order: Sequence[int], dtype: Any) -> Tensor:
@@ -103,62 +107,60 @@ def _new(like: Tensor, order: Sequence[int], dtype: Any) -> Tensor:
 
 
 def _run_forward(*arguments: Any) -> tuple[Tensor, ...]:
-    norm, inputs, seed = _call(arguments)
-    x = inputs[0]
-    operation, inputs = prepare(ARRAYS[x.device], norm, inputs)
-    if norm[0] == "moments":
-        m = operation.moments(inputs)
-        return _present(x, None, None, None, torch.stack([m.count, m.mean, m.mean_rest, m.var]))
+    options, inputs, seed = unpacked(arguments)
+    x = inputs.x
+    operation, inputs = prepare(ARRAYS[x.device], options, inputs)
+    if not options.norm.normalizes:
+        return _present(x, Results(moments=torch.stack(fields_of(operation.forward(inputs)))))
     result, saved = operation.forward(inputs, None, _number(seed), True)
     y, total = result if operation.plan.problem.add else (result, None)
-    stats = saved.stats if x.numel() else _new_stats(norm[0], operation.plan, x)
-    return _present(x, y, total, stats, None if saved.fields is None else saved.fields.contiguous())
+    stats = saved.stats if x.numel() else _new_stats(operation.plan, x)
+    fields = None if saved.fields is None else saved.fields.contiguous()
+    return _present(x, (y, total, stats, fields))
 
 
 def _trace_forward(*arguments: Any) -> tuple[Tensor, ...]:
-    norm, inputs, _ = _call(arguments)
-    x, plan = inputs[0], plan_of(norm, inputs)
+    options, inputs, _ = unpacked(arguments)
+    x, plan = inputs.x, plan_of(options, inputs)
     y = total = stats = fields = None
-    if norm[0] != "moments":
-        y, stats = _new(x, memory_order(plan.y), plan.y.dtype), _new_stats(norm[0], plan, x)
+    if options.norm.normalizes:
+        y, stats = _new(x, memory_order(plan.y), plan.y.dtype), _new_stats(plan, x)
     if plan.problem.add:
         total = _new(x, memory_order(plan.total), plan.total.dtype)
     if plan.moments:
-        kept = [n for axis, n in enumerate(x.shape) if axis not in plan.roles.reduced]
-        fields = x.new_empty((MOMENT_FIELDS, *kept), dtype=torch.float64)
-    return _present(x, y, total, stats, fields)
+        fields = x.new_empty((MOMENT_FIELDS, *_kept_sizes(plan, x)), dtype=torch.float64)
+    return _present(x, (y, total, stats, fields))
 
 
 def _run_backward(dy: Tensor, dtotal: Any, stats: Tensor, order: Any, *arguments: Any) -> Any:
-    norm, inputs, seed = _call(arguments)
-    x = inputs[0]
+    options, inputs, seed = unpacked(arguments)
+    x = inputs.x
     arrays = ARRAYS[x.device]
-    operation, inputs = prepare(arrays, norm, inputs)
+    operation, inputs = prepare(arrays, options, inputs)
     plan = operation.plan
     # The order of the stats follows forward's layout, which x may have lost while it was saved.
     if plan.order != tuple(order) or not fits(plan.work, plan.y):
         x = arrays.empty(dense(plan.y.shape, plan.y.dtype, order)).copy_(x)
-        inputs = x, *inputs[1:4], x if plan.problem.add else None, *inputs[5:]
-        operation, inputs = prepare(arrays, norm, inputs)
+        operation, inputs = prepare(arrays, options, _with_x(plan, inputs, x))
     if not x.numel():  # the plan counts statistics differently, and reads none
         stats = arrays.empty(plan.stats)
     expected = plan.stats.shape, TORCH_DTYPES[plan.stats.dtype], x.device
     if (stats.shape, stats.dtype, stats.device) != expected:
         raise ValueError("stats are not those that normkit::norm returned for these arguments")
-    saved = Saved(operation, x, inputs[1], inputs[MASK], stats.contiguous(), None, _number(seed))
-    dx, *parameters, dresidual = operation.backward(saved, dy, dtotal)
-    return _present(x, dx, *[p if p is None else p.contiguous() for p in parameters], dresidual)
+    saved = SavedArrays(*_saved_inputs_of(inputs), stats.contiguous())
+    gradients = differentiable_of(operation.backward(saved, dy, dtotal, seed=_number(seed)))
+    both = zip(gradients, _IS_PARAMETER, strict=True)
+    return _present(x, [g.contiguous() if small and g is not None else g for g, small in both])
 
 
 def _trace_backward(dy: Tensor, dtotal: Any, stats: Tensor, order: Any, *arguments: Any) -> Any:
-    norm, inputs, _ = _call(arguments)
-    x, plan = inputs[0], plan_of(norm, inputs)
-    dweight, dbias = (
-        form and _new(parameter, range(parameter.ndim), form.dtype)
-        for parameter, form in zip(inputs[1:3], plan.forms[1:3], strict=True)
-    )
-    dresidual = _new(x, order, plan.y.dtype) if plan.problem.add else None
-    return _present(x, _new(x, order, plan.y.dtype), dweight, dbias, dresidual)
+    options, inputs, _ = unpacked(arguments)
+    plan, gradients = plan_of(options, inputs), []
+    for each in DIFFERENTIABLE:
+        like, form = getattr(inputs, each.name), getattr(plan.gradients, each.name)
+        axes = order if each.role is Role.DATA or like is None else range(like.ndim)
+        gradients.append(form and _new(like, axes, form.dtype))
+    return _present(inputs.x, gradients)
 
 
 def _below_autograd(operator: Any, arguments: tuple[Any, ...]) -> Any:
@@ -170,40 +172,40 @@ class NormkitOperator(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Any:
         _, total, stats, fields = results = _below_autograd(_NORM, arguments)
-        norm, inputs, seed = _call(arguments)
-        x, weight, bias, mask, residual, mean, var, _ = inputs
-        ctx.name, ctx.plan = norm[0], plan_of(norm, inputs)
-        given = (None, None) if mean is None else (mean.clone(), var.clone())
-        ctx.save_for_backward(
-            x if residual is None else total, weight, mask, *given, seed, bias, stats
-        )
-        ctx.mark_non_differentiable(stats, fields, *([total] if residual is None else []))
+        options, inputs, seed = unpacked(arguments)
+        ctx.plan = plan = plan_of(options, inputs)
+        if inputs.mean is not None:
+            inputs = inputs._replace(mean=inputs.mean.clone(), var=inputs.var.clone())
+        ctx.save_for_backward(*tape_of(inputs, total if plan.problem.add else None), seed, stats)
+        ctx.mark_non_differentiable(stats, fields, *([] if plan.problem.add else [total]))
         ctx.set_materialize_grads(False)
         return results
 
     @staticmethod
     def backward(ctx: Any, dy: Any, dtotal: Any, *_: Any) -> tuple[Any, ...]:
-        *tape, bias, stats = ctx.saved_tensors
+        *tape, seed, stats = ctx.saved_tensors
         dtotal = dtotal if ctx.plan.problem.add else None
-        gradients = backward(ctx.name, ctx.plan, _formulas.Tape(*tape), bias, stats, dy, dtotal)
-        return *gradients[:3], None, gradients[3], *[None] * 8
+        gradients = backward(ctx.plan, Inputs(*tape), seed, stats, dy, dtotal)
+        named = dict(zip(names(DIFFERENTIABLE), gradients, strict=True))
+        return tuple(map(named.get, NAMES[: len(ctx.needs_input_grad)]))
 
 
-def differentiates(name: str, inputs: tuple[Any, ...]) -> bool:
+def differentiates(norm: Norm, inputs: Any) -> bool:
     """Whether the kernels have every gradient that autograd will ask of this call."""
-    if inputs[5] is None and name != "moments":
-        return True
-    return not _context.needs_graph(inputs[0] if name == "moments" else None, *inputs[5:7])
+    if not norm.normalizes:
+        return not _context.needs_graph(inputs.x)
+    return inputs.mean is None or not _context.needs_graph(inputs.mean, inputs.var)
 
 
 def _forward_under_autograd(*arguments: Any) -> Any:
     """`register_autograd` would give forward mode a derivative of 0, and no error."""
-    if _context.transformed() or not differentiates(arguments[8], arguments):
+    named = Arguments(*arguments)
+    if _context.transformed() or not differentiates(NORMS[named.name], named):
         raise NotImplementedError(
             "normkit::norm, as in an exported program, has only reverse-mode derivatives of y and "
             "the total. Call normkit's functions or modules for the others and for torch.func."
         )
-    if _context.needs_graph(*arguments[:5]):
+    if _context.needs_graph(*arguments):
         return NormkitOperator.apply(*arguments)
     return _below_autograd(_NORM, arguments)
 

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
-from normkit._calls.operation import Gradients, Operation, Saved, prepare, validating
-from normkit._core.plan import MASK, Norm
-from normkit._dispatch import check_backend, program_of
+from normkit._calls.operation import Operation, prepare, validating
+from normkit._calls.saved import Gradients, Saved
+from normkit._core import checks
+from normkit._core.operands import INPUTS, TAPED, Inputs, names
+from normkit._core.options import Options
 from normkit._math.moments import Moments
 from normkit._native.memo import Memo
-from normkit._native.program import Compiled
+from normkit._native.program import Compiled, Program
 from normkit.torch import _eager, _traced
 from normkit.torch._context import direct, needs_graph, watched
 from normkit.torch._dropout import draw_seed
@@ -22,59 +25,69 @@ from normkit.torch._operators import differentiates
 from normkit.torch._running import unpack
 from normkit.torch._tensors import ARRAYS, misaligned, number
 
-_READ_BY_BACKWARD = "x", "weight", "mask", "mean", "var"
+_TAPED_BESIDE_X = tuple(name for name in names(TAPED) if name != "x")
+_taped_beside_x = attrgetter(*_TAPED_BESIDE_X)
 
 
 def route(
-    norm: Norm, out: Any, backend: Any, keep: bool, inputs: tuple[Any, ...], seed: Any
+    options: tuple[Any, ...], out: Any, backend: Any, keep: bool, inputs: tuple[Any, ...], seed: Any
 ) -> Any:
     if is_dynamo_compiling() or watched():
-        return _watched(_checked(norm, backend, inputs[0]), inputs, out, seed, keep)
-    return CALLS.call(norm, out, backend, keep, is_grad_enabled(), inputs, seed)
+        return _watched(*_named(options, backend, inputs), out, seed, keep)
+    return CALLS.call(options, out, backend, keep, is_grad_enabled(), inputs, seed)
 
 
-def _checked(norm: Norm, backend: Any, x: Any) -> Norm:
+def _named(options: Any, backend: Any, inputs: Any) -> tuple[Options, Any]:
+    options, inputs = Options(*options), Inputs(*inputs)
     if backend is not None:
-        check_backend(backend, x.device.type)
-    return norm if type(norm[3]) is float else (*norm[:3], number(norm[3]), norm[4])
+        checks.backend(backend, inputs.x.device.type)
+    if type(options.eps) is not float:
+        options = options._replace(eps=number(options.eps))
+    return options, inputs
 
 
 def _unwatched(*arguments: Any) -> Any:
     """Builds the program for a call that `CALLS` does not know, and runs it."""
-    norm, out, backend, keep, _, inputs, seed = arguments
-    norm = _checked(norm, backend, inputs[0])
-    if is_dynamo_compiling() or not direct(inputs) or (arrays := ARRAYS[inputs[0].device]) is None:
-        return _watched(norm, inputs, out, seed, keep)
-    operation, accepted = prepare(arrays, norm, inputs)
+    options, out, backend, keep, _, inputs, seed = arguments
+    options, inputs = _named(options, backend, inputs)
+    if is_dynamo_compiling() or not direct(inputs) or (arrays := ARRAYS[inputs.x.device]) is None:
+        return _watched(options, inputs, out, seed, keep)
+    operation, accepted = prepare(arrays, options, inputs)
     graph = needs_graph(*inputs)
-    if graph and not differentiates(norm[0], inputs):
-        return _watched(norm, inputs, out, seed, keep)
+    if graph and not differentiates(options.norm, inputs):
+        return _watched(options, inputs, out, seed, keep)
 
     draws = seed is None and operation.plan.problem.dropout > 0
     if out is None:
-        program = program_of(operation, norm, draws or seed is not None, keep or graph)
+        program = operation.program(keep or graph, draws or seed is not None)
         if graph:
-            program = partial(_eager.differentiable, program, keep)
-        if accepted[MASK] is not inputs[MASK]:
+            program = _eager.differentiable(program, keep)
+        if accepted.mask is not inputs.mask:
             program = validating(arrays, program)
     else:
         _traced.refuse_graph(out, inputs)
         # Kernels read such a tensor, but their streaming stores would fault on it.
         if misaligned(out):
-            operation.target(out, accepted, keep)
-            return _watched(norm, inputs, out, seed, keep)
+            operation.outs.target(out, accepted, keep)
+            return _watched(options, inputs, out, seed, keep)
         program = partial(_into, operation, accepted, out, keep)
     if keep:
-        program = partial(_keeping, program, norm)
+        program = partial(_keeping, program, options)
     if draws:
-        program = partial(_drawing, program, norm, out, keep)
+        program = partial(_drawing, program, options, out, keep)
     if out is None:
-        CALLS.teach(program, *arguments)
+        CALLS.teach(_naming(program) if keep or draws else program, *arguments)
     return program(inputs, seed)
 
 
 # Its key has whether each tensor requires grad.
 CALLS = Memo(_unwatched)
+
+
+def _naming(program: Compiled) -> Compiled:
+    """A program that reads its inputs by name, for a bare tuple."""
+    p = Program(len(INPUTS))
+    return p.returning(p.call(program, Inputs(*p.arrays), p.extra))
 
 
 def _into(operation: Operation, accepted: Any, out: Any, keep: bool, _: Any, seed: Any) -> Any:
@@ -83,30 +96,33 @@ def _into(operation: Operation, accepted: Any, out: Any, keep: bool, _: Any, see
     return result
 
 
-def _keeping(program: Compiled, norm: Norm, inputs: tuple[Any, ...], seed: Any) -> Any:
+def _keeping(program: Compiled, options: Options, inputs: Any, seed: Any) -> Any:
     result, saved = program(inputs, seed)
-    total = None if inputs[4] is None else saved.x
-    return result, SavedTensors(norm, inputs, total, saved.stats, saved.fields, seed, saved)
+    total = None if inputs.residual is None else saved.x
+    return result, SavedTensors(options, inputs, total, saved.stats, saved.fields, seed, saved)
 
 
-def _drawing(program: Compiled, norm: Norm, out: Any, keep: bool, inputs: Any, _: None) -> Any:
-    if inputs[0].is_cuda and torch.cuda.is_current_stream_capturing():
-        return _watched(norm, inputs, out, None, keep)
+def _drawing(
+    program: Compiled, options: Options, out: Any, keep: bool, inputs: Any, _: None
+) -> Any:
+    if inputs.x.is_cuda and torch.cuda.is_current_stream_capturing():
+        return _watched(options, inputs, out, None, keep)
     return program(inputs, int(draw_seed("cpu")))
 
 
-def _watched(norm: Norm, inputs: tuple[Any, ...], out: Any, seed: Any, keep: bool) -> Any:
+def _watched(options: Options, inputs: Any, out: Any, seed: Any, keep: bool) -> Any:
     if keep and out is not None and any(out is value for value in inputs):
         raise ValueError("out overlaps an input, which backward needs: expected separate memory")
-    y, total, stats, fields, drawn = _tracer().forward(norm, inputs, out, seed, keep)
-    if norm[0] == "moments":
+    call = tuple(options), tuple(inputs)
+    y, total, stats, fields, drawn = _tracer().forward(*call, out, seed, keep)
+    if not options.norm.normalizes:
         return unpack(fields)
     y = y if out is None else out
     result = y if total is None else (y, total)
     if not keep:
         return result
     seed = seed if drawn is None else drawn
-    return result, SavedTensors(norm, inputs, total, stats, fields, seed, None)
+    return result, SavedTensors(options, inputs, total, stats, fields, seed, None)
 
 
 def _tracer() -> Any:
@@ -122,15 +138,15 @@ class SavedTensors:
 
     def __init__(
         self,
-        norm: Norm,
-        inputs: tuple[Any, ...],
+        options: Options,
+        inputs: Any,
         total: Any,
         stats: Any,
         fields: Any,
         seed: Any,
         direct: Saved | None,
     ) -> None:
-        self.norm, self.inputs, self.total, self.seed = norm, inputs, total, seed
+        self.options, self.inputs, self.total, self.seed = options, inputs, total, seed
         self.stats, self.fields, self.direct = stats, fields, direct
         self.versions = None if is_dynamo_compiling() else self._versions()
 
@@ -144,8 +160,7 @@ class SavedTensors:
 
     def _versions(self) -> list[int | None]:
         """Autograd's counts of changes in place. Inference tensors have none."""
-        x, weight, _, mask, _, mean, var, _ = self.inputs
-        read = x if self.total is None else self.total, weight, mask, mean, var
+        read = self.inputs.x if self.total is None else self.total, *_taped_beside_x(self.inputs)
         return [None if t is None or t.is_inference() else t._version for t in read]
 
     def _check_unchanged(self) -> None:
@@ -153,9 +168,9 @@ class SavedTensors:
             return
         if (versions := self._versions()) == self.versions:
             return
-        for name, old, new in zip(_READ_BY_BACKWARD, self.versions, versions, strict=True):
+        titles = "x" if self.total is None else "total", *_TAPED_BESIDE_X
+        for name, old, new in zip(titles, self.versions, versions, strict=True):
             if old != new:
-                name = "total" if name == "x" and self.total is not None else name
                 raise RuntimeError(
                     f"{name} has been modified by an inplace operation since the forward call: "
                     "expected it unchanged, as `saved` refers to it. Change a copy."
@@ -170,7 +185,7 @@ class SavedTensors:
             and not needs_graph(dy, dtotal, *self.inputs)
         ):
             return self.direct.backward(dy, dtotal)
-        kept = self.norm, self.inputs, self.total, self.stats, self.seed
+        kept = tuple(self.options), tuple(self.inputs), self.total, self.stats, self.seed
         return Gradients(*_tracer().backward(*kept, dy, dtotal))
 
     @property
@@ -180,4 +195,4 @@ class SavedTensors:
         self._check_unchanged()
         if self.direct is not None and not is_dynamo_compiling() and direct(self.inputs):
             return self.direct.moments
-        return unpack(_tracer().moments(self.norm, self.inputs, self.total))
+        return unpack(_tracer().moments(tuple(self.options), tuple(self.inputs), self.total))

@@ -7,16 +7,29 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, fx, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
-from normkit._calls.operation import Saved, prepare
+from normkit._calls.operation import prepare
 from normkit._core.backend import MOMENT_FIELDS
-from normkit._core.plan import MASK
-from normkit._math.moments import Moments
+from normkit._core.operands import Inputs, SavedArrays
+from normkit._core.options import Options
+from normkit._math.moments import FIELDS, Moments, fields_of
 from normkit.torch import _context
 from normkit.torch._drop_in import standard_layout
-from normkit.torch._modules import BatchNormLayer
+from normkit.torch._modules import (
+    BatchNorm1d,
+    BatchNorm2d,
+    BatchNorm3d,
+    BatchNormLayer,
+    named_layers,
+)
 from normkit.torch._running import track, unpack
 from normkit.torch._tensors import ARRAYS, number
+
+_PLAIN = (
+    *(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm),
+    *(BatchNorm1d, BatchNorm2d, BatchNorm3d),
+)
 
 
 class SyncBatchNorm(BatchNormLayer):
@@ -73,7 +86,12 @@ class SyncBatchNorm(BatchNormLayer):
         self._check_input_dim(input)
         running = self._running()
         y, fields = NormkitSyncBatchNorm.apply(
-            standard_layout(input), *inputs[1:], number(self.eps), self.process_group
+            standard_layout(input),
+            self.weight,
+            self.bias,
+            mask,
+            number(self.eps),
+            self.process_group,
         )
         if running is not None:
             track(running, fields)
@@ -82,9 +100,19 @@ class SyncBatchNorm(BatchNormLayer):
     @classmethod
     def convert_sync_batchnorm(cls, module: nn.Module, process_group: Any = None) -> nn.Module:
         """`convert` the batch norm layers of a model, and no others, to `SyncBatchNorm`."""
-        from normkit.torch._convert import synchronize
-
-        return synchronize(module, process_group)
+        layers = {n: m for n, m in named_layers(module).items() if isinstance(m, _BatchNorm)}
+        for name, layer in layers.items():
+            # One layer that was quietly left out would train on its own rank's statistics.
+            if type(layer) not in (*_PLAIN, SyncBatchNorm) or "forward" in vars(layer):
+                raise TypeError(
+                    f"{name or 'the module'} is a {type(layer).__name__}, whose own behaviour "
+                    "would be lost: expected plain batch norm layers. Replace it with a "
+                    "SyncBatchNorm first."
+                )
+        for layer in layers.values():
+            layer.__class__ = SyncBatchNorm
+            layer.process_group = process_group
+        return module
 
 
 class NormkitSyncBatchNorm(torch.autograd.Function):
@@ -95,46 +123,42 @@ class NormkitSyncBatchNorm(torch.autograd.Function):
         ctx: Any, x: Tensor, weight: Any, bias: Any, mask: Any, eps: float, group: Any
     ) -> tuple[Tensor, Tensor]:
         arrays, channels = ARRAYS[x.device], x.shape[1]
-        norm = "batch_norm", 1, 1, eps, 0.0
         # Planning with a stand-in for the statistics finds any bad input before the collective.
         fields = x.new_empty((MOMENT_FIELDS, channels), dtype=torch.float64)
         _, mean, mean_rest, var = fields.unbind()
-        wide = _wide_parameters(x, weight, bias)
-        operation, inputs = prepare(arrays, norm, (x, *wide, mask, None, mean, var, mean_rest))
+        wide_weight, wide_bias = _wide_parameters(x, weight, bias)
+        inputs = Inputs(x, wide_weight, wide_bias, mask, mean=mean, var=var, mean_rest=mean_rest)
+        operation, inputs = prepare(arrays, Options("batch_norm", 1, eps), inputs)
 
-        mask = inputs[MASK]
-        own = "moments", operation.plan.roles.reduced, 1, 0.0, 0.0
-        reducer, reduced = prepare(
-            arrays, own, (x, None, None, operation.ranked(mask), *[None] * 4)
-        )
-        whole = _gathered(reducer.moments(reduced), x.numel() // max(channels, 1), group)
-        torch.stack([whole.count, whole.mean, whole.mean_rest, whole.var], out=fields)
+        mask = inputs.mask
+        whole = _gathered(operation.measure(x, mask), x.numel() // max(channels, 1), group)
+        torch.stack(fields_of(whole), out=fields)
         y, saved = operation.forward(inputs, None, None, True)
 
         ctx.rest = operation, mask, group
-        ctx.save_for_backward(x, wide[0], saved.stats, fields, weight, mask)
+        ctx.save_for_backward(x, wide_weight, saved.stats, fields, weight, mask)
         ctx.mark_non_differentiable(fields)
         return y, fields
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor, _: Any) -> tuple[Any, ...]:
+    def backward(ctx: Any, dy: Tensor, dfields: Any) -> tuple[Any, ...]:
         if torch.compiler.is_dynamo_compiling():
             return torch.compiler.disable(NormkitSyncBatchNorm.backward)(ctx, dy, None)
         if _context.transformed() or not torch._C._has_storage(dy):
             raise NotImplementedError("SyncBatchNorm takes no batched or forward-mode gradients")
         operation, mask, group = ctx.rest
         x, wide_weight, stats, fields, weight, _ = ctx.saved_tensors
-        want_x, want_weight, want_bias = ctx.needs_input_grad[:3]
+        want_x, want_weight, want_bias, *_ = ctx.needs_input_grad
         with torch.no_grad():
-            saved = Saved(operation, x, wide_weight, mask, stats, None, 0)
+            saved = SavedArrays(x=x, weight=wide_weight, mask=mask, stats=stats)
             dense_dy = dy if _context.in_memory(dy) else torch.zeros_like(x)
-            _, dweight, dbias, _ = operation.backward(saved, dense_dy, want_x=False)
-            dx = None
+            own = operation.backward(saved, dense_dy, wanted=("weight", "bias"))
+            dx, dweight, dbias = None, own.weight, own.bias
             if want_x:
                 sums = torch.stack([dbias, dweight]).double()
                 dist.all_reduce(sums, group=group)
-                means = sums / fields[0].clamp(min=1)
-                dx = operation.backward(saved, dense_dy, means=means, want_parameters=False).x
+                means = sums / fields[FIELDS.index("count")].clamp(min=1)
+                dx = operation.backward(saved, dense_dy, means=means, wanted=("x",)).x
         # The parameters' gradients stay this rank's own: averaging them is the caller's job.
         gradients = [dx, dweight if want_weight else None, dbias if want_bias else None]
         if _context.needs_graph(x, weight, dy):
@@ -166,9 +190,7 @@ def _wide_parameters(x: Tensor, weight: Any, bias: Any) -> tuple[Tensor, Tensor]
 
 def _gathered(own: Moments, size: int, group: Any) -> Moments:
     """All ranks' moments merged, with the same bits on each. `size` counts masked values too."""
-    message = torch.stack(
-        [own.count, own.mean, own.mean_rest, own.var, own.var.new_full(own.var.shape, size)]
-    )
+    message = torch.stack([*fields_of(own), own.var.new_full(own.var.shape, size)])
     ranks = dist.get_world_size(group)
     # Empty moments pad the ranks to a power of two, so that each round merges two halves.
     table = message.new_zeros((1 << (ranks - 1).bit_length(), *message.shape))

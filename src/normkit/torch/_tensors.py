@@ -12,8 +12,11 @@ from torch import Tensor
 from normkit import _cuda
 from normkit._core.arrays import Arrays, Form
 from normkit._core.backend import FLOAT_NAMES, Kernels, Problem, float_dtype
-from normkit._core.plan import INPUTS, Norm, Plan, make_plan
+from normkit._core.operands import Inputs
+from normkit._core.options import Options
+from normkit._core.plan import Plan, make_plan
 from normkit._cpu.runtime.kernels import CpuKernels
+from normkit._math.masks import validated
 from normkit._native.memo import key_function
 from normkit._native.views import admit_tensors
 from normkit.torch import _recycling
@@ -70,13 +73,13 @@ def form_of(tensor: Tensor) -> Form:
     return Form(tuple(map(example_size, tensor.shape)), strides, dtype, not tensor.is_neg())
 
 
-def plan_of(norm: Norm, inputs: tuple[Any, ...]) -> Plan:
+def plan_of(options: Options, inputs: Any) -> Plan:
     """Checks a call on tensors of any kind. Where sizes are symbolic, the plan has examples."""
-    check_tensor("x", inputs[0])
-    for name, value in zip(INPUTS, inputs, strict=True):
+    check_tensor("x", inputs.x)
+    for name, value in inputs._asdict().items():
         if value is not None:
-            check_tensor(name, value, inputs[0].device)
-    return make_plan(norm, tuple(None if value is None else form_of(value) for value in inputs))
+            check_tensor(name, value, inputs.x.device)
+    return make_plan(options, Inputs(*(t if t is None else form_of(t) for t in inputs)))
 
 
 class TensorArrays(Arrays):
@@ -114,14 +117,8 @@ class TensorArrays(Arrays):
         target.copy_(source.detach())
 
     def valid(self, mask: Tensor) -> Tensor:
-        valid = mask == 1
         # Looking at the values would make the host wait for a GPU.
-        if mask.is_cpu and not torch.equal(valid, mask != 0):
-            raise ValueError(
-                f"mask holds {mask[valid != (mask != 0)][0].item()}: expected booleans, or 1 for "
-                "valid elements and 0 for the others"
-            )
-        return valid
+        return validated(mask, torch.equal) if mask.is_cpu else mask == 1
 
     def addresses(self, buffers: tuple[Any, ...]) -> tuple[int, ...]:
         return tuple([0 if t is None else t.data_ptr() for t in buffers])

@@ -1,7 +1,7 @@
 """Calls that something is watching: a compiler, an exporter, a transform or a tensor subclass.
 
 These functions take and return only tensors and constants, so `torch.compile` can put them in its
-graph unread, and then run them on its fake tensors.
+graph unread, and then run them on its fake tensors. So their options and inputs are bare tuples.
 """
 
 from __future__ import annotations
@@ -12,15 +12,19 @@ import torch
 from torch import Tensor
 
 from normkit._core import checks
-from normkit._core.plan import MASK, Norm, Plan
+from normkit._core.operands import Inputs
+from normkit._core.options import Options
+from normkit._core.plan import Plan
 from normkit.torch import _context, _formulas, _operators, _transforms
 from normkit.torch._dropout import draw_seed, dropped
 from normkit.torch._tensors import check_tensor, form_of, has_kernels, plan_of
 
 
-def forward(norm: Norm, inputs: tuple[Any, ...], out: Any, seed: Any, keep: bool) -> Any:
+def forward(options: Any, inputs: Any, out: Any, seed: Any, keep: bool) -> Any:
     """y, the total, stats, the fields of the moments and a drawn seed, or None for each."""
-    name, plan, x = norm[0], _plan(norm, inputs), inputs[0]
+    inputs = Inputs(*inputs)
+    plan, x = _plan(options, inputs), inputs.x
+    norm = plan.options.norm
     if out is not None:
         check_tensor("out", out, x.device)
         checks.out(form_of(out), plan.y)
@@ -32,42 +36,41 @@ def forward(norm: Norm, inputs: tuple[Any, ...], out: Any, seed: Any, keep: bool
         seed = drawn = draw_seed(x.device)
 
     kernels = has_kernels(x.device) and _context.TRACEABLE.issuperset(map(type, inputs))
-    if kernels and not _context.transformed() and _operators.differentiates(name, inputs):
+    if kernels and not _context.transformed() and _operators.differentiates(norm, inputs):
         if drawn is None or x.is_cpu:
-            y, total, stats, fields = _operators.forward(name, plan, inputs, seed)
+            y, total, stats, fields = _operators.forward(plan, inputs, seed)
         else:  # A CUDA graph would replay the seed that a kernel was launched with.
-            inputs = dropped(plan, x, seed), *inputs[1:]
-            y, total, *_ = _operators.forward(name, _plan((*norm[:4], 0), inputs), inputs, None)
-    elif name == "moments":
-        fields = _formulas.moments(plan, x, inputs[MASK])
+            inputs = inputs._replace(x=dropped(plan, x, seed))
+            undropped = _plan(plan.options._replace(dropout=0.0), inputs)
+            y, total, *_ = _operators.forward(undropped, inputs, None)
+    elif not norm.normalizes:
+        fields = _formulas.moments(plan, inputs)
     else:
         kernel = _transforms.standardized if kernels and _transforms.take() else None
         y, total = _formulas.forward(plan, inputs, seed, kernel)
         if keep and plan.moments:
-            fields = _formulas.moments(plan, x.detach(), inputs[MASK])
+            fields = _formulas.moments(plan, inputs._replace(x=x.detach()))
     if out is not None:
         out.copy_(y)
     return y, total, stats, fields, drawn
 
 
 def backward(
-    norm: Norm, inputs: tuple[Any, ...], total: Any, stats: Any, seed: Any, dy: Any, dtotal: Any
+    options: Any, inputs: Any, total: Any, stats: Any, seed: Any, dy: Any, dtotal: Any
 ) -> tuple[Any, ...]:
-    plan = _plan(norm, inputs)
-    x, weight, bias, mask, _, mean, var, _ = inputs
-    if dtotal is not None and total is None:
-        raise ValueError("got dtotal: expected it only after add_layer_norm or add_rms_norm")
-    for name, gradient in {"dy": dy, "dtotal": dy if dtotal is None else dtotal}.items():
-        check_tensor(name, gradient, x.device)
+    inputs = Inputs(*inputs)
+    plan = _plan(options, inputs)
+    for name, gradient in plan.upstream(dy, dtotal).items():
+        check_tensor(name, gradient, inputs.x.device)
         checks.shape(name, form_of(gradient), plan.y.shape, "the shape of y")
-    tape = _formulas.Tape(x if total is None else total, weight, mask, mean, var, seed)
-    return _operators.backward(norm[0], plan, tape, bias, stats, dy, dtotal)
+    return _operators.backward(plan, _operators.tape_of(inputs, total), seed, stats, dy, dtotal)
 
 
-def moments(norm: Norm, inputs: tuple[Any, ...], total: Any) -> Tensor:
+def moments(options: Any, inputs: Any, total: Any) -> Tensor:
     """The fields of the moments behind a norm's statistics."""
-    x = inputs[0] if total is None else total
-    return _formulas.moments(_plan(norm, inputs), x.detach(), inputs[MASK])
+    inputs = Inputs(*inputs)
+    x = inputs.x if total is None else total
+    return _formulas.moments(_plan(options, inputs), inputs._replace(x=x.detach()))
 
 
 def refuse_graph(out: Any, inputs: tuple[Any, ...]) -> None:
@@ -78,8 +81,8 @@ def refuse_graph(out: Any, inputs: tuple[Any, ...]) -> None:
         )
 
 
-def _plan(norm: Norm, inputs: tuple[Any, ...]) -> Plan:
-    return plan_of(tuple(map(_constant, norm)), inputs)
+def _plan(options: Any, inputs: Any) -> Plan:
+    return plan_of(Options(*map(_constant, options)), inputs)
 
 
 def _constant(option: Any) -> Any:

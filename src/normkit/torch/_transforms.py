@@ -14,8 +14,10 @@ from torch._C._functorch import TransformType, get_interpreter_stack
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from normkit._calls.operation import prepare
-from normkit.torch._standardized import Standardized
+from normkit._calls.operation import run
+from normkit._core.operands import Inputs
+from normkit._core.options import Options
+from normkit.torch import _formulas
 from normkit.torch._tensors import ARRAYS
 
 
@@ -31,22 +33,22 @@ def take() -> bool:
 
 
 def standardized(x: Tensor, valid: Any, axes: tuple[int, ...], center: bool, eps: float) -> Tensor:
-    return _Forward.apply(x, valid, _Options(axes, center, eps))
+    return _Forward.apply(x, valid, _Standardization(axes, center, eps))
 
 
-class _Options:
+class _Standardization:
     """Not a tuple, which `torch.func` would take apart on every level."""
 
     def __init__(self, axes: tuple[int, ...], center: bool, eps: float) -> None:
         self.axes, self.center, self.eps = axes, center, eps
 
     def run(self, x: Tensor, valid: Any, keep: bool) -> Any:
-        norm = "layer_norm" if self.center else "rms_norm", self.axes, 1, self.eps, 0.0
-        operation, inputs = prepare(ARRAYS[x.device], norm, (x, None, None, valid, *[None] * 4))
-        return operation.forward(inputs, keep=keep)
+        options = Options("layer_norm" if self.center else "rms_norm", self.axes, self.eps)
+        return run(ARRAYS[x.device], options, Inputs(x, mask=valid), None, None, keep)
 
     def pull_back(self, g: Tensor, x: Tensor, valid: Any) -> Tensor:
-        return Standardized(x, valid, self.axes, self.center, self.eps).pull_back(g).to(x.dtype)
+        own = _formulas.standardized(x, valid, self.axes, self.center, self.eps)
+        return own.pull_back(g).to(x.dtype)
 
 
 def _batched(function: Any, info: Any, dims: Any, arguments: tuple[Any, ...]) -> tuple[Tensor, int]:
@@ -58,12 +60,12 @@ def _batched(function: Any, info: Any, dims: Any, arguments: tuple[Any, ...]) ->
         elif tensor is not None:
             tensors[index] = tensor.expand(info.batch_size, *tensor.shape)
     axes = tuple(axis + 1 for axis in options.axes)
-    return function.apply(*tensors, _Options(axes, options.center, options.eps)), 0
+    return function.apply(*tensors, _Standardization(axes, options.center, options.eps)), 0
 
 
 class _Forward(torch.autograd.Function):
     @staticmethod
-    def forward(x: Tensor, valid: Any, options: _Options) -> Tensor:
+    def forward(x: Tensor, valid: Any, options: _Standardization) -> Tensor:
         return options.run(x, valid, keep=False)
 
     @staticmethod
@@ -85,8 +87,9 @@ class _Forward(torch.autograd.Function):
 
 class _Backward(torch.autograd.Function):
     @staticmethod
-    def forward(g: Tensor, x: Tensor, valid: Any, options: _Options) -> Tensor:
-        return options.run(x, valid, keep=True)[1].backward(g, None).x
+    def forward(g: Tensor, x: Tensor, valid: Any, options: _Standardization) -> Tensor:
+        _, saved = options.run(x, valid, keep=True)
+        return saved.backward(g, None).x
 
     setup_context = _Forward.setup_context
 

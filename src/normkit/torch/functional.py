@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from normkit._core import checks
-from normkit.functional import Axis
+from normkit._core.options import Axis
 from normkit.torch._drop_in import (
     autocast,
     by_running,
@@ -42,9 +42,9 @@ def layer_norm(
     """`torch.nn.functional.layer_norm`, over `axis` in place of the last axes if that is given."""
     if mask is None and axis is None and left_to_pytorch(input, weight):
         return F.layer_norm(input, normalized_shape, weight, bias, eps)
-    norm = "layer_norm", _axes(input, normalized_shape, axis), 1, eps, 0.0
+    options = "layer_norm", _axes(input, normalized_shape, axis), eps
     x = autocast("layer_norm", input.contiguous() if axis is None else input)
-    return route(norm, None, None, False, (x, weight, bias, mask, None, None, None, None), None)
+    return route(options, None, None, False, (x, weight, bias, mask), None)
 
 
 def rms_norm(
@@ -61,11 +61,11 @@ def rms_norm(
         return F.rms_norm(input, normalized_shape, weight, eps)
     if eps is None:  # the machine epsilon of the dtype that PyTorch computes in
         eps = 2.0**-52 if input.dtype == torch.float64 else 2.0**-23
-    norm = "rms_norm", _axes(input, normalized_shape, axis), 1, eps, 0.0
+    options = "rms_norm", _axes(input, normalized_shape, axis), eps
     if axis is None:
         input = input.contiguous() if input.is_cuda else standard_layout(input)
-    inputs = autocast("rms_norm", input), weight, None, mask, None, None, None, None
-    return route(norm, None, None, False, inputs, None)
+    inputs = autocast("rms_norm", input), weight, None, mask
+    return route(options, None, None, False, inputs, None)
 
 
 def batch_norm(
@@ -107,8 +107,8 @@ def group_norm(
     if mask is None and left_to_pytorch(input, weight):
         return F.group_norm(input, num_groups, weight, bias, eps)
     x = autocast("group_norm", standard_layout(input))
-    inputs = x, weight, bias, mask, None, None, None, None
-    return route(("group_norm", 1, num_groups, eps, 0.0), None, None, False, inputs, None)
+    inputs = x, weight, bias, mask
+    return route(("group_norm", 1, eps, num_groups), None, None, False, inputs, None)
 
 
 def instance_norm(

@@ -1,0 +1,131 @@
+"""Checks the arrays of a backward pass, and writes the program for their forms."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Hashable
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeAlias
+
+from normkit._calls.saved import Gradients
+from normkit._calls.steps import Stage, Steps
+from normkit._core import checks
+from normkit._core.arrays import Arrays
+from normkit._core.layout import dense, fits
+from normkit._core.operands import (
+    DIFFERENTIABLE,
+    SAVED,
+    UPSTREAM,
+    BackwardBuffers,
+    BackwardInputs,
+    Role,
+    names,
+)
+from normkit._core.plan import Plan
+from normkit._native.memo import Memo, remember
+from normkit._native.program import Compiled
+
+# The names of the inputs whose gradients are wanted, or None for all. x may be left out only with
+# given statistics.
+Wanted: TypeAlias = tuple[str, ...] | None
+
+_TITLES = {name: f"the saved {name}" for name in names(SAVED)} | {"stats": "the saved statistics"}
+_LIKE_X = names(UPSTREAM + SAVED, Role.DATA)
+_PARAMETERS = frozenset(names(DIFFERENTIABLE, Role.PARAMETER))
+
+
+class Backward:
+    """`memo.call(wanted, shares, given, seed)` returns `Gradients`.
+
+    `given` is a tuple in the order of `BackwardInputs`. With `shares`, gradients that are equal may
+    be one array.
+    """
+
+    def __init__(self, arrays: Arrays, plan: Plan, stage: Stage) -> None:
+        self._arrays, self._plan = arrays, plan
+        self._stages = {stage.form.dtype: stage}
+        self._programs: dict[Hashable, Compiled] = {}
+        self.memo = Memo(partial(Backward._check_and_run, weakref.proxy(self)))
+
+    def _check_and_run(self, wanted: Wanted, shares: bool, given: Any, seed: int) -> Gradients:
+        # The saved arrays are part of the key, as their owner may have changed their form since.
+        arrays, programs = self._arrays, self._programs
+        program = programs.get((wanted, shares, arrays.fingerprint(given)))
+        if program is None:
+            given = BackwardInputs(*given)
+            upstream = self._plan.upstream(given.dy, given.dtotal)
+            given = given._replace(**{n: arrays.accept(n, value) for n, value in upstream.items()})
+            forms = arrays.fingerprint(given)
+            program = programs.get((wanted, shares, forms)) or self._program(wanted, shares, given)
+            remember(programs, forms and (wanted, shares, forms), program)
+        self.memo.teach(program, wanted, shares, given, seed)
+        return program(given, seed)
+
+    def _program(self, wanted: Wanted, shares: bool, given: Any) -> Compiled:
+        plan, p = self._plan, Steps(self._arrays, self._plan, len(given))
+        forms = BackwardInputs(*(a if a is None else self._arrays.form(a) for a in given))
+        stage = self._stage(forms)
+        needed = self._needed(forms) | dict.fromkeys(_LIKE_X, stage.form)
+        buffers = {
+            name: p.staged_mask(array)
+            if name == "mask"
+            else p.converted(array, own, needed.get(name))
+            for name, array, own in zip(forms._fields, p.arrays, forms, strict=True)
+        }
+
+        made = set(names(DIFFERENTIABLE) if wanted is None else wanted)
+        if made & _PARAMETERS:  # kernels sum all of them or none
+            made |= _PARAMETERS
+        twins = not plan.problem.dropout and plan.gradients.residual == plan.gradients.x
+        shared = shares and twins and "residual" in made
+        if shared:
+            made.remove("residual")
+        for each in DIFFERENTIABLE:
+            if each.name in made and (form := getattr(plan.gradients, each.name)):
+                buffers[each.gradient.name] = (
+                    p.call(stage.new) if each.role is Role.DATA else p.new(form)
+                )
+        p.call(stage.kernels.backward, self._arrays, BackwardBuffers(**buffers), p.extra)
+
+        gradients: dict[str, Any] = {}
+        for each in DIFFERENTIABLE:
+            own = stage.form if each.role is Role.DATA else None
+            form = getattr(plan.gradients, each.name)
+            gradients[each.name] = p.converted(buffers.get(each.gradient.name), own, form)
+        if shared:
+            gradients["residual"] = gradients["x"]
+        return p.returning(Gradients(**gradients))
+
+    def _stage(self, forms: Any) -> Stage:
+        plan = self._plan
+        dtype = plan.work.dtype
+        for name in _LIKE_X:
+            if (form := getattr(forms, name)) is not None:
+                title = _TITLES.get(name, name)
+                checks.shape(title, form, plan.y.shape, "the shape of y")
+                # Rounding a wider gradient to a narrower x would cost accuracy, so x is widened.
+                if checks.floating(title, form.dtype) != dtype:
+                    dtype = plan.problem.compute
+        if dtype not in self._stages:
+            form = dense(plan.work.shape, dtype, plan.order)
+            self._stages[dtype] = Stage(self._arrays, replace(plan.problem, dtype=dtype), form)
+        return self._stages[dtype]
+
+    def _needed(self, forms: Any) -> dict[str, Any]:
+        """The forms that the smaller saved arrays had in forward. Their shapes must be the same."""
+        plan = self._plan
+        before = {name: getattr(plan.forms, name) for name in names(SAVED, Role.PARAMETER)}
+        before |= {"stats": plan.stats, "mask": plan.mask}
+        if 0 in plan.y.shape:
+            return before
+        for name, form in before.items():
+            if form is not None:
+                checks.shape(
+                    _TITLES[name], getattr(forms, name), form.shape, "as in the forward call"
+                )
+        if plan.mask and not plan.copied.mask and not fits(forms.mask, plan.mask):
+            raise ValueError(
+                "the saved mask has changed its strides or dtype since the forward call"
+            )
+        return before

@@ -1,0 +1,79 @@
+"""The steps that forward and backward programs share: new arrays, and copies into other forms."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from normkit._core.arrays import Arrays, Form
+from normkit._core.backend import Array, Kernels, Problem
+from normkit._core.layout import fits
+from normkit._core.operands import GRADIENTS, INPUTS, Inputs, Role, names
+from normkit._core.plan import Plan
+from normkit._native.program import Program
+
+
+class Steps(Program):
+    """A program on one plan's arrays. Each method gives None for an array that the plan lacks."""
+
+    def __init__(self, library: Arrays, plan: Plan, arrays: int) -> None:
+        super().__init__(arrays)
+        self._library, self._plan = library, plan
+
+    def new(self, form: Form | None) -> Any:
+        return form and self.call(self._library.allocator(form))
+
+    def staged(self, inputs: Any) -> Any:
+        """The `Inputs` as kernels need them."""
+        plan, staged = self._plan, []
+        for operand, array, form, copied in zip(
+            INPUTS, inputs, plan.forms, plan.copied, strict=True
+        ):
+            if operand.role is Role.MASK:
+                staged.append(self.staged_mask(array))
+            else:
+                staged.append(self._copy(array, form) if copied else array)
+        return Inputs(*staged)
+
+    def staged_mask(self, mask: Any) -> Any:
+        if not self._plan.copied.mask:
+            return mask
+        ranked = self.call(self._library.reshape, mask, self._plan.mask_shape)
+        return self._copy(ranked, self._plan.forms.mask)
+
+    def converted(self, array: Any, own: Form | None, form: Form | None) -> Any:
+        """An array of the form `own` in another, copied only if it must be."""
+        if array is None or own is None or form is None or fits(own, form):
+            return array
+        return self._copy(array, form)
+
+    def _copy(self, array: Any, form: Any) -> Any:
+        copy = self.new(form)
+        if 0 not in self._plan.y.shape:
+            self.call(self._library.copy, copy, array)
+        return copy
+
+
+class Stage:
+    """The arrays and kernels for x's shape in one dtype."""
+
+    def __init__(self, arrays: Arrays, problem: Problem, form: Form) -> None:
+        self.form = form
+        self.new = arrays.allocator(form)
+        self.kernels: Kernels = arrays.kernels(problem) if math.prod(form.shape) else _Empty()
+
+
+class _Empty:
+    """Stands in for a back end where x has no elements. All that is left to write are sums."""
+
+    def forward(self, arrays: Arrays, buffers: Any, seed: int) -> None:
+        self._zero(arrays, buffers.moments)
+
+    def backward(self, arrays: Arrays, buffers: Any, seed: int) -> None:
+        for name in names(GRADIENTS):
+            self._zero(arrays, getattr(buffers, name))
+
+    @staticmethod
+    def _zero(arrays: Arrays, array: Array) -> None:
+        if array is not None and 0 not in array.shape:
+            arrays.copy(array, arrays.zeros(arrays.form(array)))

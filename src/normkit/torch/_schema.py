@@ -1,0 +1,56 @@
+"""The operators' signatures, which exported programs hold, and their arguments by name."""
+
+from __future__ import annotations
+
+from operator import attrgetter
+from typing import Any
+
+from normkit._core.operands import GRADIENTS, INPUTS, RESULTS, Inputs, named_tuple, names
+from normkit._core.options import NORMS, Options
+
+# Stored programs pass these, so none may change or move. Whatever is added needs a default.
+_STORED = (
+    *("Tensor x", "Tensor? weight", "Tensor? bias", "Tensor? mask", "Tensor? residual"),
+    *("Tensor? mean", "Tensor? var", "Tensor? seed"),
+    *("str name", "int[] axes", "int groups", "float eps", "float dropout"),
+)
+_UNEXPOSED = ("mean_rest",)  # only SyncBatchNorm has it, which does without the operators
+
+
+def _name(argument: str) -> str:
+    return argument.partition(" ")[2].partition("=")[0]
+
+
+# Inputs that came later follow the stored arguments, wherever they are in the table.
+_LATER = [name for name in names(INPUTS) if name not in (*map(_name, _STORED), *_UNEXPOSED)]
+_ARGUMENTS = *_STORED, *(f"Tensor? {name}=None" for name in _LATER)
+NAMES = tuple(map(_name, _ARGUMENTS))
+
+
+def _schema(name: str, arguments: tuple[str, ...], results: tuple[Any, ...]) -> str:
+    return f"{name}({', '.join(arguments)}) -> ({', '.join('Tensor' for _ in results)})"
+
+
+_UPSTREAM = "Tensor dy", "Tensor? dtotal", "Tensor stats", "int[] order"  # of forward's plan
+SCHEMAS = (
+    _schema("norm", _ARGUMENTS, RESULTS),
+    _schema("norm_backward", _UPSTREAM + _ARGUMENTS, GRADIENTS),
+)
+
+# PyTorch leaves out the last arguments where they have their defaults.
+Arguments = named_tuple("Arguments", (), *NAMES, *_UNEXPOSED)
+_inputs_of = attrgetter(*names(INPUTS))
+
+
+def packed(options: Options, inputs: Any, seed: Any) -> tuple[Any, ...]:
+    """The arguments for a plan's options."""
+    axes = (options.axis,) if options.norm.over_channels else options.axis
+    named = inputs._asdict() | options._asdict() | {"seed": seed, "axes": axes}
+    return tuple([named[name] for name in NAMES])
+
+
+def unpacked(arguments: tuple[Any, ...]) -> tuple[Options, Any, Any]:
+    """The options, the `Inputs` and the seed."""
+    a = Arguments(*arguments)
+    axis = a.axes[0] if NORMS[a.name].over_channels else tuple(a.axes)
+    return Options(a.name, axis, a.eps, a.groups, a.dropout), Inputs._make(_inputs_of(a)), a.seed
