@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import argparse
+import logging
 import platform
 import timeit
 from collections.abc import Callable
@@ -13,6 +15,7 @@ from typing import Any
 import numpy as np
 
 import normkit as nk
+from normkit._cache.store import writable_folder
 from normkit._cpu.simd.machine import LANES
 from normkit._native import shortcut
 
@@ -43,7 +46,30 @@ def gpu_status() -> str:
     return "available"
 
 
+def read_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="python -m normkit",
+        description="Show what is installed, and check and time two norms beside NumPy.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        epilog="""environment:
+  NUMBA_CACHE_DIR     the folder for compiled kernels; it may be read-only once it is filled
+  NUMBA_CPU_NAME      with NUMBA_CPU_FEATURES, the processor to compile for, if not this one
+  NUMBA_NUM_THREADS   the most threads to use
+  NORMKIT_SHORTCUT=0  make calls take the plain Python route
+
+To fill the cache, as for a container image, run your own program once on its usual inputs.""",
+    )
+    parser.add_argument("--version", action="version", version=f"normkit {nk.__version__}")
+    parser.add_argument(
+        "-v", "--verbose", action="store_true", help="log each kernel that is compiled or loaded"
+    )
+    return parser.parse_args()
+
+
 def main() -> None:
+    if read_arguments().verbose:
+        logging.basicConfig(format="%(name)s: %(message)s")
+        logging.getLogger("normkit").setLevel(logging.DEBUG)
     libraries = ", ".join(f"{name} {version(name)}" for name in ("numba", "numpy", "ml_dtypes"))
     found = [name for name in ("torch", "jax", "cupy") if find_spec(name)]
     print(f"normkit {nk.__version__} on Python {platform.python_version()}, {libraries}")
@@ -51,6 +77,7 @@ def main() -> None:
     if reason := shortcut.why_off():
         print(f"      Calls take the plain Python route, as {reason}")
     print(f"CUDA: {gpu_status()}")
+    print(f"Compile cache: {writable_folder() or 'no folder can be written'}")
     print(f"Array libraries beside NumPy: {', '.join(found) or 'none'}")
 
     rng = np.random.default_rng(0)

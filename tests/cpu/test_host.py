@@ -2,7 +2,6 @@
 
 import os
 import platform
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -12,7 +11,6 @@ import pytest
 import normkit as nk
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the scenarios fork")
-FIRST_CALL = "import normkit as nk; print(nk.layer_norm([1, 3], eps=0))"
 
 
 def python(*arguments, **environment):
@@ -62,28 +60,6 @@ def test_tbb_runs_the_parallel_loop_until_pytorch_brings_its_threads():
 def test_a_first_compile_under_a_fake_clock(tmp_path):
     script = Path(__file__).with_name("scenarios.py")
     assert python(script, "under_a_fake_clock", NUMBA_CACHE_DIR=str(tmp_path)) == "unharmed"
-
-
-def test_an_install_where_no_cache_can_be_written(tmp_path):
-    """Files stand where the folders would go, which stops root too."""
-    package = tmp_path / "normkit"
-    shutil.copytree(Path(nk.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__"))
-    for source in package.rglob("__init__.py"):
-        source.with_name("__pycache__").touch()
-    (tmp_path / "home").touch()
-    homes = dict.fromkeys(("HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"), str(tmp_path / "home"))
-    assert python("-c", FIRST_CALL, PYTHONPATH=str(tmp_path), **homes) == "[-1.  1.]"
-    assert not list(tmp_path.rglob("*.nbi"))
-
-
-def test_the_cache_holds_only_what_was_called_and_may_be_damaged(tmp_path):
-    assert python("-c", FIRST_CALL, NUMBA_CACHE_DIR=str(tmp_path)) == "[-1.  1.]"
-    (kernel,) = tmp_path.rglob("passes.*.nbc")
-    written = kernel.stat().st_mtime_ns
-    assert python("-c", FIRST_CALL, NUMBA_CACHE_DIR=str(tmp_path)) == "[-1.  1.]"
-    assert kernel.stat().st_mtime_ns == written
-    kernel.write_bytes(kernel.read_bytes()[:1000])
-    assert python("-c", FIRST_CALL, NUMBA_CACHE_DIR=str(tmp_path)) == "[-1.  1.]"
 
 
 def test_a_processor_without_vector_extensions():

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-import normkit
 from normkit._arrays.host import HOST
 from normkit._core import operands
 from normkit._core.backend import FLOAT32, Layout, Problem
@@ -24,15 +23,14 @@ def test_a_wrong_number_of_buffers_is_refused(count):
 
 def test_the_job_grows_with_the_table(tmp_path):
     """The new operands come first, so that the kernel needs the words past today's last."""
-    code = f"""
+    code = """
 import sys
-from types import ModuleType
+from importlib.util import find_spec, module_from_spec
 
-sys.modules["normkit"] = package = ModuleType("normkit")  # its __init__ would read the table
-package.__path__ = {normkit.__path__!r}
+sys.modules["normkit"] = module_from_spec(find_spec("normkit"))  # __init__ would read the table
 import normkit._core.operands as table
 
-table.FORWARD = *(table.INPUTS[0]._replace(name=f"new{{n}}") for n in range(30)), *table.FORWARD
+table.FORWARD = *(table.INPUTS[0]._replace(name=f"new{n}") for n in range(30)), *table.FORWARD
 
 import numpy as np
 from normkit._arrays.host import HOST

@@ -111,4 +111,4 @@ def test_a_rehearsal_goes_past_comparisons_and_its_notes_compile(tmp_path, monke
 
     monkeypatch.setattr("numba.config.CACHE_DIR", str(tmp_path / "cache"))
     precompile.build(*by_kernel["rows_forward"])
-    assert len(list(tmp_path.glob("cache/normkit-cuda/*"))) == 1
+    assert len(list(tmp_path.glob("cache/normkit/*"))) == 1

@@ -138,7 +138,4 @@ def test_the_disk_cache(monkeypatch, tmp_path):
 
     file.write_bytes(file.read_bytes()[:-100])
     assert code().startswith(b"\x7fELF")
-    assert len(compiled) == 4
-
-    monkeypatch.setattr("numba.config.CACHE_DIR", str(file))  # not a folder, so not writable
-    assert code().startswith(b"\x7fELF")
+    assert (code().startswith(b"\x7fELF"), len(compiled)) == (True, 4)

@@ -1,24 +1,31 @@
-"""Compiles kernels on first use, through a disk cache that cannot hand back the wrong code.
+"""Compiles kernels on first use, through normkit's own disk cache.
 
-Numba's cache ignores edits to other files and can mix up signatures when processes race. So every
-kernel gets a cache file of its own, named after all that its code depends on.
+Numba's cache ignores edits to other files, runs damaged code, depends on the install path, is not
+read where it cannot be written, and can mix up signatures when processes race.
 """
 
 from __future__ import annotations
 
-import hashlib
 import os
+import pickle
+import sys
 from collections.abc import Callable
-from functools import cache
-from pathlib import Path
 from types import FunctionType
 from typing import Any
 
+import llvmlite
 import numba
+import numpy as np
+from numba.core import serialize
+from numba.core.caching import NullCache
+from numba.core.ccallback import CFunc
+from numba.core.compiler import CompileResult
 from numba.core.compiler_lock import global_compiler_lock
-from numba.core.errors import NumbaError
+from numba.core.registry import cpu_target
+from numba.core.runtime import rtsys
 
-from normkit._cpu.simd import machine
+from normkit._cache import sources
+from normkit._cache.store import Entry
 
 OPTIONS: dict[str, Any] = {
     "error_model": "numpy",
@@ -35,39 +42,73 @@ if hasattr(os, "register_at_fork"):
         after_in_child=global_compiler_lock.release,
     )
 
-
-@cache
-def _sources(folder: Path) -> bytes:
-    return hashlib.sha256(b"".join(map(Path.read_bytes, sorted(folder.glob("*.py"))))).digest()
-
-
-# Read now, as an upgrade could replace the files under a running program.
-_PACKAGE = Path(__file__).parents[2]
-_FOLDERS = "_cpu/simd", "_cpu/kernels", "_cpu/runtime", "_native"
-_FILES = (
-    "_core/backend.py",
-    "_core/operands.py",
-    "_math/dropout.py",
-    "_math/running.py",
-    "_cpu/schedule/settings.py",
+# All that the kernels import. It is kept small, as an edit to any of it compiles them all again.
+_KERNEL_SOURCES = (
+    "_cache",
+    "_core.arrays",
+    "_core.backend",
+    "_core.operands",
+    "_cpu.kernels",
+    "_cpu.schedule.settings",
+    "_cpu.simd",
+    "_math.dropout",
 )
-_SHARED = b"".join(_sources(_PACKAGE / name) for name in _FOLDERS)
-_SHARED += b"".join((_PACKAGE / name).read_bytes() for name in _FILES)
-_TARGET = numba.__version__, numba.config.CPU_NAME, sorted(machine.FEATURES)
-_ENVIRONMENT = hashlib.sha256(_SHARED + repr(_TARGET).encode()).digest()
+_RUNTIME_SOURCES = "_cache", "_core", "_cpu", "_math", "_native"
+# Read now, as an upgrade could replace the files under a running program.
+sources.digest(*_KERNEL_SOURCES, *_RUNTIME_SOURCES)
+
+_VERSIONS = sys.version, *(each.__version__ for each in (llvmlite, numba, np))
+_SETTINGS = "BOUNDSCHECK", "DEBUGINFO_DEFAULT", "LOOP_VECTORIZE", "OPT", "SLP_VECTORIZE"
+
+
+def sources_of(module: str) -> tuple[str, ...]:
+    """What the code that is compiled from a module of normkit may depend on."""
+    if module.startswith("normkit._cpu.kernels."):
+        return _KERNEL_SOURCES
+    return *_RUNTIME_SOURCES, module.split(".")[1]
+
+
+class _Cache(NullCache):
+    """What Numba asks before it compiles a function, and tells afterwards."""
+
+    def __init__(self, entry: Entry) -> None:
+        self._entry = entry
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        if (stored := self._entry.load()) is None:
+            return None
+        rtsys.initialize(context)  # all that loaded code needs of the slow `context.refresh()`
+        return CompileResult._rebuild(context, *pickle.loads(stored))
+
+    def save_overload(self, signature: Any, result: Any) -> None:
+        if result.library.has_dynamic_globals:
+            raise TypeError(f"{result.fndesc.qualname} holds an address, so it cannot be cached")
+        self._entry.save(serialize.dumps(result._reduce()))
 
 
 def compiled(decorator: Callable[..., Any], function: Any, signature: Any, **options: Any) -> Any:
     """`decorator(signature, **options)(function)`, for `numba.njit` or `numba.cfunc`."""
     if numba.config.DISABLE_JIT:
         raise RuntimeError("normkit's kernels cannot run as Python: unset NUMBA_DISABLE_JIT")
-    own = _sources(Path(function.__code__.co_filename).parent)
-    digest = hashlib.sha256(_ENVIRONMENT + own + str(signature).encode()).hexdigest()[:16]
-    twin = FunctionType(function.__code__, function.__globals__, function.__name__)
-    twin.__qualname__ = f"{function.__name__}_{digest}"
-    try:
-        return decorator(signature, cache=True, **options)(twin)
-    except NumbaError:
-        raise
-    except Exception:  # no folder is writable, the disk is full, or a cache file is damaged
-        return decorator(signature, **options)(twin)
+    with global_compiler_lock:
+        entry = Entry(
+            f"{function.__module__}.{function.__name__}({', '.join(map(str, signature.args))})",
+            (decorator.__name__, str(signature), options),
+            sources.digest(*sources_of(function.__module__)),
+            _VERSIONS,
+            [getattr(numba.config, name) for name in _SETTINGS],
+            cpu_target.target_context.codegen().magic_tuple(),
+        )
+        # Symbols from different processes meet in one linker, so each needs a name of its own.
+        twin = FunctionType(function.__code__, function.__globals__, function.__name__)
+        twin.__qualname__ = f"{function.__name__}_{entry.name[:16]}"
+        if decorator is numba.cfunc:
+            result = CFunc(twin, (signature.args, signature.return_type), {}, options)
+            result._cache = _Cache(entry)
+            result.compile()
+        else:
+            result = decorator(**options)(twin)
+            result._cache = _Cache(entry)
+            result.compile(signature)
+            result.disable_compile()
+        return result

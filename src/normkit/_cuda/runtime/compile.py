@@ -6,29 +6,27 @@ registers: on Ampere and Ada the row kernels then spill.
 
 from __future__ import annotations
 
-import contextlib
-import hashlib
-import os
 import re
-import tempfile
 from dataclasses import replace
 from functools import cache
 from importlib.metadata import version
-from pathlib import Path
 from types import FunctionType
 from typing import Any
 
-import numba
-from cuda.bindings import nvjitlink
+from cuda.bindings import nvjitlink, nvvm
 from numba import cuda
 from numba.cuda import types
-from numba.misc.appdirs import user_cache_dir
 
+from normkit._cache import sources
+from normkit._cache.store import Entry
 from normkit._cuda.kernels.arguments import STREAMED, Specialization
 from normkit._cuda.language.tiles import PointerType
 
 Capability = tuple[int, int]
 OLDEST = (8, 0)
+# All that the kernels import, and this file.
+SOURCES = "_cache", "_core", "_cuda.kernels", "_cuda.language", "_cuda.runtime.compile", "_math"
+_SOURCE_DIGEST = sources.digest(*SOURCES)
 
 
 def entry_name(variant: Specialization) -> str:
@@ -82,32 +80,18 @@ def link(ir: bytes, capability: Capability, output: str = "cubin") -> tuple[byte
         nvjitlink.destroy(linker)
 
 
-@cache
-def _environment() -> bytes:
-    here = Path(__file__).parents[1]
-    names = "_core/operands.py", "_math/dropout.py", "_math/running.py", "_calls/running.py"
-    sources = [*here.glob("kernels/*.py"), *here.glob("language/*.py"), Path(__file__)]
-    sources += [here.parent / name for name in names if (here.parent / name).exists()]
-    tools = version("numba-cuda"), nvjitlink.version()
-    return repr(tools).encode() + b"".join(source.read_bytes() for source in sorted(sources))
-
-
 def machine_code(
     variant: Specialization, arguments: tuple[Any, ...], capability: Capability
 ) -> bytes:
-    """A cache file is named after all that its code depends on, and begins with its checksum."""
     constants = replace(variant, build=entry_name(variant), options=frozenset())  # type: ignore[arg-type]
-    key = _environment() + repr((constants, capability)).encode()
-    folder = Path(numba.config.CACHE_DIR or user_cache_dir("numba", False), "normkit-cuda")
-    path = folder / hashlib.sha256(key).hexdigest()[:32]
-    with contextlib.suppress(OSError):
-        stored = path.read_bytes()
-        if hashlib.sha256(stored[32:]).digest() == stored[:32]:
-            return stored[32:]
-    code, _ = link(to_ir(variant, arguments), capability)
-    with contextlib.suppress(OSError):  # no folder is writable, or the disk is full
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
-            file.write(hashlib.sha256(code).digest() + code)
-        os.replace(file.name, path)
+    label = "{} for sm_{}{}".format(entry_name(variant), *capability)
+    entry = Entry(label, constants, _SOURCE_DIGEST, _tools())
+    if (code := entry.load()) is None:
+        code, _ = link(to_ir(variant, arguments), capability)
+        entry.save(code)
     return code
+
+
+@cache
+def _tools() -> tuple[Any, ...]:
+    return version("numba-cuda"), nvvm.version(), nvvm.ir_version(), nvjitlink.version()

@@ -1,0 +1,1 @@
+"""The compile cache of both back ends."""
