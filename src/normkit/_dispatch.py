@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 from numpy import ndarray
 
+from normkit._arrays.gpu import arrays_of
 from normkit._arrays.host import HOST
 from normkit._calls.operation import prepare, run, validating
 from normkit._core import checks
@@ -46,22 +47,12 @@ def _host(
 HOST_CALLS = Memo(_host)
 
 
-def _device_route() -> Route:
-    from normkit._cuda import arrays_of
-
-    def route(
-        options: tuple[Any, ...],
-        out: Any,
-        backend: Any,
-        keep: bool,
-        inputs: tuple[Any, ...],
-        seed: Any,
-    ) -> Any:
-        if backend is not None:
-            checks.backend(backend, "cuda")
-        return run(arrays_of(inputs[_X]), options, inputs, out, seed, keep)
-
-    return route
+def _device(
+    options: tuple[Any, ...], out: Any, backend: Any, keep: bool, inputs: tuple[Any, ...], seed: Any
+) -> Any:
+    if backend is not None:
+        checks.backend(backend, "cuda")
+    return run(arrays_of(inputs[_X]), options, inputs, out, seed, keep)
 
 
 def _torch_route() -> Route:
@@ -80,7 +71,7 @@ def _find_route(kind: type) -> Route:
         from normkit._jax import route as jax_route
 
         return jax_route
-    return _host if library is None else _device_route()
+    return _host if library is None else _device
 
 
 def route(

@@ -11,12 +11,15 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from normkit import _dispatch
+from normkit._arrays.gpu import arrays_of
 from normkit._arrays.host import HOST
 from normkit._calls import state as _state
-from normkit._calls.running import advanced_in_place
+from normkit._calls.operation import prepare
+from normkit._calls.running import advanced_in_place, tracking
 from normkit._calls.saved import Saved
 from normkit._core import checks
 from normkit._core.backend import FLOAT32, FLOAT_NAMES, Array, float_dtype
+from normkit._core.libraries import library_of
 from normkit._core.options import Axis
 from normkit._core.plan import promoted
 from normkit._dispatch import route
@@ -301,12 +304,26 @@ class _Tracking(_OverChannels):
         mean, var = self.running_mean, self.running_var
         if mean is not None and not self.training:
             return self._normalize("batch_norm", 1, x, mask, mean, var)
+        if type(x) is not np.ndarray and (result := self._tracked_on_gpu(x, mask)):
+            return result
         _, saved = result = self._normalize(self._name, 1, x, mask)
         if mean is not None and not advanced_in_place(
             saved, mean, var, self.num_batches_tracked, self._momentum, self.unbiased
         ):
             self._track(saved)
         return result
+
+    def _tracked_on_gpu(self, x: Array, mask: Array | None) -> Any:
+        state = self.running_mean, self.running_var, self.num_batches_tracked
+        if library_of(type(x)) != "CUDA" or self.running_mean is None or self.backend == "cpu":
+            return None
+        options, inputs = (
+            (self._name, self.channel_axis, self.eps),
+            (x, self.weight, self.bias, mask),
+        )
+        operation, inputs = prepare(arrays_of(x), options, inputs)
+        program = tracking(operation, state, self._momentum, self.unbiased)
+        return program and program(inputs, state)
 
     def _track(self, saved: Saved) -> None:
         state = self.running_mean, self.running_var, self.num_batches_tracked

@@ -174,7 +174,10 @@ class Case:
         for name, array in self.forward(backend).items():
             assert_same_bits(array, results[name])
         for name, result in results.items():
-            like = {"dweight": self.weight, "dbias": self.bias}.get(name, self.x)
+            likes = {"dweight": self.weight, "dbias": self.bias, "dresidual": self.residual}
+            like = likes.get(name, self.x)
+            if name == "total" and self.residual.itemsize > like.itemsize:
+                like = self.residual
             assert result is None or result.dtype == like.dtype, name
         assert before == [array.tobytes() for array in arrays], "an input was changed"
         return results
@@ -205,6 +208,16 @@ def draw(call, dtype=np.float32, *, layout="C", mean=0.5, sd=2.0, rng=0, **optio
         options["var"] = (sd**2 * rng.uniform(0.5, 2, sizes)).astype(parameters)
     if call.norm in FUSED_NORMS:
         case.residual, case.dtotal = activations(0, sd), activations(0, 1)
+    return case
+
+
+def with_residual_in(case, own, residual):
+    """x and dy in one dtype, the residual in another, and dtotal in the wider."""
+    case.x, case.dy = (array.astype(DTYPES[own]) for array in (case.x, case.dy))
+    case.residual = case.residual.astype(DTYPES[residual])
+    case.dtotal = case.dtotal.astype(
+        max(case.x.dtype, case.residual.dtype, key=lambda d: d.itemsize)
+    )
     return case
 
 

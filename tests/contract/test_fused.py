@@ -12,6 +12,7 @@ from tests.contract.cases import (
     every,
     every_dtype,
     memory_order,
+    with_residual_in,
 )
 from tests.reference import assert_within_bounds, kept_by_dropout
 
@@ -93,6 +94,12 @@ def test_in_place(backend, call, target):
     assert y is arguments[target]
     total = backend.get(total)
     assert_within_bounds(case.expected(total), y=backend.get(y), total=total)
+
+
+@pytest.mark.parametrize("dtypes", ["bfloat16 float32", "float32 float16", "float16 float64"])
+@every([CALLS[2], call("add_rms", 2, 4200)])
+def test_a_residual_of_another_dtype(backend, call, dtypes):
+    with_residual_in(draw(call), *dtypes.split()).check(backend)
 
 
 def test_the_two_input_gradients_do_not_share_memory(backend):

@@ -1,6 +1,6 @@
 import pytest
 
-from normkit import _cuda
+from normkit._arrays import gpu as gpu_arrays
 from tests.contract.backends import Gpu
 
 
@@ -16,4 +16,4 @@ def driver():
 def staging(request):
     """normkit's own device arrays, on the stand-in and on a GPU."""
     request.getfixturevalue("driver") if request.param == "ptx" else Gpu()
-    return _cuda.staging()
+    return gpu_arrays.staging()

@@ -9,6 +9,7 @@ import pytest
 
 import normkit as nk
 from normkit import _cuda
+from normkit._arrays import gpu as gpu_arrays
 from normkit._arrays import libraries
 from normkit._arrays.device import StagingArrays
 from normkit._calls.operation import run
@@ -44,17 +45,17 @@ def test_work_goes_to_the_arrays_device_and_stream(driver, current):
 
 
 def test_staging_uses_the_current_device(driver):
-    assert _cuda.staging().device.ordinal == 0
+    assert gpu_arrays.staging().device.ordinal == 0
     driver.cuCtxPushCurrent(101)
-    assert _cuda.staging().device.ordinal == 1
+    assert gpu_arrays.staging().device.ordinal == 1
     driver.cuCtxPopCurrent()
 
 
 def test_threads_share_kernels_but_not_parameters(driver):
     cases = [draw(call("batch", 9, 3), rng=seed) for seed in range(4)]
-    batch_norm_on(_cuda.staging(), cases[0])
+    batch_norm_on(gpu_arrays.staging(), cases[0])
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda case: batch_norm_on(_cuda.staging(), case), cases))
+        list(pool.map(lambda case: batch_norm_on(gpu_arrays.staging(), case), cases))
 
 
 def test_staged_memory_is_returned(driver):
@@ -65,7 +66,7 @@ def test_staged_memory_is_returned(driver):
 
 def test_one_plan_serves_aligned_and_unaligned_buffers(driver):
     """The interpreter faults on a 128-bit access that is not aligned."""
-    arrays, x = _cuda.staging(), draw(call("layer", 71, 16)).x.ravel()
+    arrays, x = gpu_arrays.staging(), draw(call("layer", 71, 16)).x.ravel()
     form = arrays.form(x[:-16].reshape(70, 16))
     for first in (0, 1, 4):
         view = arrays.view(arrays.upload(x), first * x.itemsize, form)
@@ -89,7 +90,7 @@ def test_the_last_block_of_2_33_elements(layout):
     width = layout.channels
     x = draw(call("layer", tail // width, width), np.float16).x
     with standin.installed(small=False) as driver, pytest.MonkeyPatch.context() as patch:
-        arrays = _cuda.staging()
+        arrays = gpu_arrays.staging()
         launches, _ = schedule.forward(problem, arrays.device.chip, True)
         table = arrays.upload(np.repeat(np.float32([0, 0, 1, 1, 0]), width))
         staged, y = arrays.upload(x), arrays.upload(np.zeros_like(x))
@@ -140,7 +141,7 @@ def test_errors_say_what_to_do(driver, monkeypatch):
         nk.layer_norm(x, backend="cuda")
 
     monkeypatch.setattr(_cuda, "find_spec", lambda _: None)
-    _cuda._require_extra.cache_clear()
+    _cuda.require_extra.cache_clear()
     with pytest.raises(ImportError, match=r"extra cu13.*pip install"):
         nk.layer_norm(x, backend="cuda")
 

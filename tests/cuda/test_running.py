@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from normkit import _cuda
+from normkit._core.backend import Rule
+from normkit._cuda.runtime.launch import updater
 from normkit._math.moments import Moments
 from normkit._math.running import advance
 from tests.contract.cases import DTYPES
@@ -26,7 +27,7 @@ def test_it_follows_advance(staging, dtype, momentum, unbiased, counted, usable,
 
     staged = [staging.upload(array) for array in (fields, mean, var, batches)]
     addresses = staging.addresses((*staged[:3], staged[3] if counted else None))
-    _cuda.running_kernel(mean.dtype, 0)(addresses, channels, momentum, unbiased, 0)
+    updater(staging.device, Rule(mean.dtype, momentum, unbiased), channels)(addresses, 0)
     new_mean, new_var, new_batches = map(staging.download, staged[1:])
     np.testing.assert_array_max_ulp(new_mean, expected[0])
     np.testing.assert_array_max_ulp(new_var, expected[1])

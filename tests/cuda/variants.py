@@ -8,11 +8,12 @@ import multiprocessing
 import re
 import sys
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from normkit._core.backend import Layout, Problem
+from normkit._core.backend import Layout, Problem, Rule
 from normkit._cuda import schedule
 from normkit._cuda.runtime import compile
 from tests.contract.cases import DTYPES
@@ -45,7 +46,7 @@ def rows(width):
 
 
 PLANES, COLUMNS = Layout(1, 64, 256, 1, 3136), Layout(1, 200_704, 256, 1, 1)
-GIVEN = np.dtype(np.float32)
+SINGLE = np.dtype(np.float32)
 COMMON = {
     f"{name}, {dtype}": problem(layout, dtype, **options)
     for dtype in ("float32", "bfloat16")
@@ -56,16 +57,23 @@ COMMON = {
         ("add + layer 4096", rows(4096), {"add": True}),
         ("masked layer 4096", rows(4096), {"mask": (1, 0, 0, 0, 0)}),
         ("batch", PLANES, {}),
-        ("batch, given", PLANES, {"given": GIVEN}),
+        ("batch, given", PLANES, {"given": SINGLE}),
         ("batch, channels last", COLUMNS, {}),
         ("group", Layout(64, 1, 32, 4, 1024), {}),
         ("group, channels last", Layout(64, 4096, 32, 8, 1), {}),
     ]
-} | {"layer 4096, float16": problem(rows(4096), "float16")}
+} | {
+    "layer 4096, float16": problem(rows(4096), "float16"),
+    "add bfloat16 to float32 + layer 4096": problem(
+        rows(4096), "float32", add=True, branch=np.dtype(DTYPES["bfloat16"])
+    ),
+}
 
 
 def launches(problem, chip):
-    plans = schedule.forward, schedule.backward
+    plans = [schedule.forward, schedule.backward]
+    if problem.layout in (PLANES, COLUMNS) and problem.given is None:
+        plans.append(partial(schedule.tracking, rule=Rule(SINGLE, 0.1, True)))
     return [launch for plan in plans for launch in plan(problem, chip, True).launches]
 
 

@@ -31,7 +31,7 @@ def _copier(device: Device, target: Form, source: Form, validates: bool) -> Any:
 class DeviceArrays(Arrays):
     def __init__(self, device: Device) -> None:
         super().__init__()
-        self.device = device
+        self.device, self.gpu = device, device.ordinal
 
     def kernels(self, problem: Problem) -> Kernels:
         return CudaKernels(problem, self.device)

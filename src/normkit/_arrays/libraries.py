@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import secrets
 import threading
 from abc import abstractmethod
 from collections.abc import Callable, Hashable
@@ -9,12 +10,13 @@ from dataclasses import dataclass, field
 from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
+import numpy as np
 from numba import cuda
 from numba.cuda.cudadrv.driver import MemoryPointer
 
 from normkit._arrays.device import DeviceArrays, size_in_bytes
 from normkit._core.arrays import Arrays, Form
-from normkit._core.backend import Array
+from normkit._core.backend import Array, DeviceSeed
 from normkit._cpu.runtime.buffers import shelf
 from normkit._cuda.runtime.driver import current_ordinal, ordinal_of
 from normkit._cuda.runtime.launch import open_device
@@ -73,6 +75,7 @@ class CupyArrays(_LibraryArrays):
         super().__init__(open_device(ordinal))
         self._cupy, self.kind = cupy, cupy.ndarray
         self._current_stream = partial(cupy.cuda.get_current_stream, ordinal)
+        self._seeds: Any = None
 
     @staticmethod
     def ordinal_of(array: Array) -> int:
@@ -117,6 +120,18 @@ class CupyArrays(_LibraryArrays):
 
     def stream(self) -> int:
         return self._current_stream().ptr
+
+    def draw_seed(self) -> Any:
+        """A graph gets a counter on the GPU, which each replay moves on."""
+        if self._seeds is None:  # in the call that must come before any capture
+            with self._cupy.cuda.Device(self.gpu):
+                self._seeds = self._cupy.full((), secrets.randbits(62), np.int64)
+                self._next_seed()
+        return self._next_seed() if self._current_stream().is_capturing() else secrets.randbits(64)
+
+    def _next_seed(self) -> DeviceSeed:
+        self._seeds += 1
+        return DeviceSeed(self._seeds + secrets.randbits(62))
 
 
 @dataclass(frozen=True)

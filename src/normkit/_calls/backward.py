@@ -12,7 +12,7 @@ from normkit._calls.saved import Gradients
 from normkit._calls.steps import Stage, Steps
 from normkit._core import checks
 from normkit._core.arrays import Arrays
-from normkit._core.layout import dense, fits
+from normkit._core.layout import fits
 from normkit._core.operands import (
     DIFFERENTIABLE,
     SAVED,
@@ -31,7 +31,7 @@ from normkit._native.program import Compiled
 Wanted: TypeAlias = tuple[str, ...] | None
 
 _TITLES = {name: f"the saved {name}" for name in names(SAVED)} | {"stats": "the saved statistics"}
-_LIKE_X = names(UPSTREAM + SAVED, Role.DATA)
+_LIKE_X = tuple(each for each in UPSTREAM + SAVED if each.role is Role.DATA)
 _PARAMETERS = frozenset(names(DIFFERENTIABLE, Role.PARAMETER))
 
 
@@ -44,7 +44,7 @@ class Backward:
 
     def __init__(self, arrays: Arrays, plan: Plan, stage: Stage) -> None:
         self._arrays, self._plan = arrays, plan
-        self._stages = {stage.form.dtype: stage}
+        self._stages = {plan.problem: stage}
         self._programs: dict[Hashable, Compiled] = {}
         self.memo = Memo(partial(Backward._check_and_run, weakref.proxy(self)))
 
@@ -66,7 +66,7 @@ class Backward:
         plan, p = self._plan, Steps(self._arrays, self._plan, len(given))
         forms = BackwardInputs(*(a if a is None else self._arrays.form(a) for a in given))
         stage = self._stage(forms)
-        needed = self._needed(forms) | dict.fromkeys(_LIKE_X, stage.form)
+        needed = self._needed(forms) | {each.name: stage.form(each) for each in _LIKE_X}
         buffers = {
             name: p.staged_mask(array)
             if name == "mask"
@@ -83,14 +83,14 @@ class Backward:
             made.remove("residual")
         for each in DIFFERENTIABLE:
             if each.name in made and (form := getattr(plan.gradients, each.name)):
-                buffers[each.gradient.name] = (
-                    p.call(stage.new) if each.role is Role.DATA else p.new(form)
+                buffers[each.gradient.name] = p.new(
+                    stage.form(each) if each.role is Role.DATA else form
                 )
         p.call(stage.kernels.backward, self._arrays, BackwardBuffers(**buffers), p.extra)
 
         gradients: dict[str, Any] = {}
         for each in DIFFERENTIABLE:
-            own = stage.form if each.role is Role.DATA else None
+            own = stage.form(each) if each.role is Role.DATA else None
             form = getattr(plan.gradients, each.name)
             gradients[each.name] = p.converted(buffers.get(each.gradient.name), own, form)
         if shared:
@@ -99,18 +99,17 @@ class Backward:
 
     def _stage(self, forms: Any) -> Stage:
         plan = self._plan
-        dtype = plan.work.dtype
-        for name in _LIKE_X:
-            if (form := getattr(forms, name)) is not None:
-                title = _TITLES.get(name, name)
+        problem = plan.problem
+        for each in _LIKE_X:
+            if (form := getattr(forms, each.name)) is not None:
+                title = _TITLES.get(each.name, each.name)
                 checks.shape(title, form, plan.y.shape, "the shape of y")
                 # Rounding a wider gradient to a narrower x would cost accuracy, so x is widened.
-                if checks.floating(title, form.dtype) != dtype:
-                    dtype = plan.problem.compute
-        if dtype not in self._stages:
-            form = dense(plan.work.shape, dtype, plan.order)
-            self._stages[dtype] = Stage(self._arrays, replace(plan.problem, dtype=dtype), form)
-        return self._stages[dtype]
+                if checks.floating(title, form.dtype) != each.dtype(plan.problem):
+                    problem = replace(problem, dtype=problem.compute, branch=None)
+        if problem not in self._stages:
+            self._stages[problem] = Stage(self._arrays, problem, plan)
+        return self._stages[problem]
 
     def _needed(self, forms: Any) -> dict[str, Any]:
         """The forms that the smaller saved arrays had in forward. Their shapes must be the same."""

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import secrets
 from functools import lru_cache
+from operator import add
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from normkit._calls.saved import Gradients, Saved, saved_of
 from normkit._calls.steps import Stage, Steps
 from normkit._core import checks
 from normkit._core.arrays import Arrays
-from normkit._core.backend import Array
+from normkit._core.backend import Array, Rule
 from normkit._core.layout import dense, memory_order
 from normkit._core.operands import INPUTS, SAVED, ForwardBuffers, Inputs, names
 from normkit._core.options import Options
@@ -46,7 +46,7 @@ def prepare(arrays: Arrays, options: tuple[Any, ...], inputs: Any) -> tuple[Oper
     operation = arrays.prepared.get((key, fingerprint))
     if operation is None:
         forms = Inputs(*[a if a is None else arrays.form(a) for a in accepted])
-        operation = Operation(arrays, make_plan(Options(*options), forms))
+        operation = Operation(arrays, make_plan(Options(*options), forms, arrays.gpu is not None))
         remember(arrays.prepared, fingerprint and (key, fingerprint), operation)
     return operation, accepted
 
@@ -75,7 +75,7 @@ class Operation:
 
     def __init__(self, arrays: Arrays, plan: Plan) -> None:
         self.arrays, self.plan = arrays, plan
-        self._stage = Stage(arrays, plan.problem, plan.work)
+        self._stage = Stage(arrays, plan.problem, plan)
         self._backward = Backward(arrays, plan, self._stage)
         self.gradients = self._backward.memo
         self.outs = Outs(arrays, plan)
@@ -94,10 +94,13 @@ class Operation:
         return self.program(keep, seed is not None, usable)((target, out, *inputs), seed)
 
     @lru_cache(MOST_CACHED)  # noqa: B019
-    def program(self, keep: bool, seeded: bool, usable: bool | None = None) -> Compiled:
+    def program(
+        self, keep: bool, seeded: bool, usable: bool | None = None, rule: Rule | None = None
+    ) -> Compiled:
         """`forward`, as a function of the inputs and the seed.
 
-        Unless `usable` is None, what `Outs.target` gave and `out` itself precede the inputs.
+        Unless `usable` is None, what `Outs.target` gave and `out` itself precede the inputs. With
+        a `rule`, which is for batch norm on a GPU, the `RUNNING` arrays take the seed's place.
         """
         plan, stage = self.plan, self._stage
         if not plan.options.norm.normalizes:
@@ -108,17 +111,20 @@ class Operation:
         if seeded:
             seed = p.call(checks.seed, p.extra)
         else:
-            seed = p.call(secrets.randbits, 64) if plan.problem.dropout else 0
-        y = target if usable else p.call(stage.new)
-        total = p.call(stage.new) if plan.problem.add else None
+            seed = p.call(self.arrays.draw_seed) if plan.problem.dropout else 0
+        y = target if usable else p.new(plan.work)
+        total = p.new(plan.forms.residual)
         stats, fields = (p.new(form) if keep else None for form in (plan.stats, plan.moments))
         buffers = ForwardBuffers(*p.staged(inputs), y=y, total=total, stats=stats, moments=fields)
-        p.call(stage.kernels.forward, self.arrays, buffers, seed)
+        if rule is None:
+            p.call(stage.kernels.forward, self.arrays, buffers, seed)
+        else:
+            p.call(stage.kernels.tracking(rule), self.arrays, p.call(add, buffers, p.extra), seed)
 
         if usable is False:
             p.call(self.arrays.copy, target, y)
         y = p.converted(y, plan.work, plan.y) if usable is None else out
-        total = p.converted(total, plan.work, plan.total)
+        total = p.converted(total, plan.forms.residual, plan.total)
         result = y if total is None else (y, total)
         if not keep:
             return p.returning(result)

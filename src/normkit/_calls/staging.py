@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from normkit._arrays.gpu import staging
 from normkit._arrays.host import HOST
 from normkit._calls.operation import prepare, run
 from normkit._calls.saved import Gradients, Saved, differentiable_of
 from normkit._core import checks
 from normkit._core.backend import Array
 from normkit._core.layout import dense, memory_order
-from normkit._cuda import staging
 from normkit._math.moments import Moments
 
 

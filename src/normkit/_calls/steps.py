@@ -6,9 +6,9 @@ import math
 from typing import Any
 
 from normkit._core.arrays import Arrays, Form
-from normkit._core.backend import Array, Kernels, Problem
-from normkit._core.layout import fits
-from normkit._core.operands import GRADIENTS, INPUTS, Inputs, Role, names
+from normkit._core.backend import Array, Problem
+from normkit._core.layout import dense, fits
+from normkit._core.operands import GRADIENTS, INPUTS, Inputs, Operand, Role, names
 from normkit._core.plan import Plan
 from normkit._native.program import Program
 
@@ -55,12 +55,14 @@ class Steps(Program):
 
 
 class Stage:
-    """The arrays and kernels for x's shape in one dtype."""
+    """The kernels for x's shape in one set of dtypes, and the form of each array of that shape."""
 
-    def __init__(self, arrays: Arrays, problem: Problem, form: Form) -> None:
-        self.form = form
-        self.new = arrays.allocator(form)
-        self.kernels: Kernels = arrays.kernels(problem) if math.prod(form.shape) else _Empty()
+    def __init__(self, arrays: Arrays, problem: Problem, plan: Plan) -> None:
+        self._problem, self._shape, self._order = problem, plan.y.shape, plan.order
+        self.kernels: Any = arrays.kernels(problem) if math.prod(self._shape) else _Empty()
+
+    def form(self, operand: Operand) -> Form:
+        return dense(self._shape, operand.dtype(self._problem), self._order)
 
 
 class _Empty:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from functools import partial
@@ -23,6 +24,9 @@ class Form(NamedTuple):
 
 class Arrays(ABC):
     """One instance serves one library on one device, and lives as long as the process."""
+
+    gpu: int | None = None  # the device's ordinal
+    draw_seed: Callable[[], Any] = staticmethod(partial(secrets.randbits, 64))
 
     def __init__(self) -> None:
         self.prepared: dict[Hashable, Any] = {}  # operations

@@ -99,6 +99,22 @@ class Problem:
     # Normalize total = residual + dropout(x), as rounded to `dtype`. Only on trailing rows.
     add: bool = False
     dropout: float = 0.0
+    # With `add`, the dtype of x, y and their gradients, if that is narrower than `dtype`.
+    branch: np.dtype | None = None
+
+
+class DeviceSeed(NamedTuple):
+    """A seed that a GPU's kernels read when they run, so that a CUDA graph does not replay it."""
+
+    array: Array  # one 64-bit integer
+
+
+class Rule(NamedTuple):
+    """How running statistics take in a batch."""
+
+    dtype: np.dtype  # theirs
+    momentum: float | None  # None weights all batches equally
+    unbiased: bool
 
 
 class Kernels(Protocol):

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from normkit._core.arrays import Form
-from normkit._core.backend import FLOAT64, FLOAT_NAMES
+from normkit._core.backend import FLOAT64, FLOAT_NAMES, DeviceSeed
 
 
 def _scalar(value: Any) -> Any:
@@ -44,7 +44,9 @@ def real(name: str, value: Any, most: float = math.inf) -> float:
     return float(number)
 
 
-def seed(value: Any) -> int:
+def seed(value: Any) -> Any:
+    if type(value) is DeviceSeed:
+        return value
     number = integer("seed", value)
     if not 0 <= number < 2**64:
         raise ValueError(f"seed must be from 0 to 2**64 - 1, got {number}")

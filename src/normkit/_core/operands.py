@@ -30,13 +30,16 @@ class Operand(NamedTuple):
     saved: bool = False  # backward's kernels read it
     differentiable: bool = False  # by the kernels
     fields: int = 1
+    on_branch: bool = False  # it has `Problem.branch` as its dtype, if there is one
 
     @property
     def gradient(self) -> Operand:
-        return Operand(f"d{self.name}", self.role, self.dtype_rule)
+        return Operand(f"d{self.name}", self.role, self.dtype_rule, on_branch=self.on_branch)
 
-    def dtype(self, problem: Problem) -> Any:
-        """None if the problem lacks this operand."""
+    def dtype(self, problem: Any) -> Any:
+        """None if the `Problem` lacks this operand."""
+        if self.on_branch and problem.branch is not None:
+            return problem.branch
         rule = self.dtype_rule
         return getattr(problem, rule) if isinstance(rule, str) else rule
 
@@ -48,7 +51,7 @@ class Operand(NamedTuple):
 
 
 INPUTS = (
-    Operand("x", Role.DATA, "dtype", saved=True, differentiable=True),  # saved: the total, if any
+    Operand("x", Role.DATA, "dtype", saved=True, differentiable=True, on_branch=True),
     Operand("weight", Role.PARAMETER, "weight", saved=True, differentiable=True),
     Operand("bias", Role.PARAMETER, "bias", differentiable=True),
     Operand("mask", Role.MASK, np.dtype(bool), saved=True),
@@ -59,7 +62,7 @@ INPUTS = (
 )
 RESULTS = (
     # It may be x or the residual itself. None asks for the moments alone.
-    Operand("y", Role.DATA, "dtype", differentiable=True),
+    Operand("y", Role.DATA, "dtype", differentiable=True, on_branch=True),
     Operand("total", Role.DATA, "dtype", differentiable=True),
     # None when no backward pass follows.
     Operand("stats", Role.STATISTIC, "compute", saved=True, fields=STATS_FIELDS),
@@ -73,12 +76,20 @@ UPSTREAM = (
     *(each.gradient for each in RESULTS if each.differentiable),
     Operand("means", Role.STATISTIC, FLOAT64, fields=2),
 )
-SAVED = tuple(each for each in INPUTS + RESULTS if each.saved)
+# After a fused add, the saved x is the total.
+SAVED = tuple(each._replace(on_branch=False) for each in INPUTS + RESULTS if each.saved)
 DIFFERENTIABLE = tuple(each for each in INPUTS if each.differentiable)
 # The inputs whose values the gradients depend on. Kernels find given statistics in `stats`.
 TAPED = tuple(each for each in INPUTS if each.saved or each.role is Role.STATISTIC)
 # Each is None when not wanted; dx only with given statistics.
 GRADIENTS = tuple(each.gradient for each in DIFFERENTIABLE)
+
+# What a layer's running statistics consist of. The counter may be None.
+RUNNING = (
+    Operand("running_mean", Role.PARAMETER, "running"),
+    Operand("running_var", Role.PARAMETER, "running"),
+    Operand("batches", Role.STATISTIC, np.dtype(np.int64)),
+)
 
 FORWARD = INPUTS + RESULTS
 BACKWARD = UPSTREAM + SAVED + GRADIENTS

@@ -32,7 +32,7 @@ class Plan:
     gradients: Any  # the form that the caller gets its gradient in
     mask: Form | None  # as it came
     mask_shape: tuple[int, ...] | None  # at x's rank
-    work: Form  # of x and every array of its size, as kernels see them
+    work: Form  # of x and y, as kernels see them
     y: Form
     total: Form
     stats: Form
@@ -64,8 +64,8 @@ class Plan:
         return {"dy": dy, "dtotal": dtotal}
 
 
-def make_plan(options: Options, inputs: Any) -> Plan:
-    """`inputs` are the `Inputs`' forms."""
+def make_plan(options: Options, inputs: Any, branches: bool = False) -> Plan:
+    """`inputs` are the `Inputs`' forms. `branches` says that the kernels take `Problem.branch`."""
     options = options.plain()
     norm, x = options.norm, inputs.x
     named = {name: form for name, form in inputs._asdict().items() if form is not None}
@@ -100,6 +100,7 @@ def make_plan(options: Options, inputs: Any) -> Plan:
         given=None if inputs.mean is None else promoted(dtypes["mean"], dtypes["var"]),
         add=inputs.residual is not None,
         dropout=options.dropout,
+        branch=x.dtype if branches and x.dtype == dtypes["x"] != dtype else None,
     )
 
     for operand, form in zip(INPUTS, inputs, strict=True):

@@ -2,22 +2,13 @@
 
 from __future__ import annotations
 
-from functools import cache, partial
+from functools import cache
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    import numpy as np
-
-    from normkit._arrays.device import StagingArrays
-    from normkit._core.arrays import Arrays
-    from normkit._core.backend import Array, Kernels, Problem
+from typing import Any
 
 
 @cache
-def _require_extra() -> None:
+def require_extra() -> None:
     if find_spec("numba_cuda") is None:
         raise ImportError(
             "running on a GPU needs normkit's extra cu13, or cu12 for a CUDA 12 driver: "
@@ -25,43 +16,17 @@ def _require_extra() -> None:
         )
 
 
-def kernels(problem: Problem, device: int) -> Kernels:
-    """The kernels for the GPU with this ordinal, for any `Arrays` whose memory is there."""
-    _require_extra()
-    from normkit._cuda.runtime.launch import CudaKernels, open_device
+def open_device(ordinal: int | None) -> Any:
+    """The GPU with this ordinal, or else this thread's current one, as a `launch.Device`."""
+    require_extra()
+    from normkit._cuda.runtime import launch
 
-    return CudaKernels(problem, open_device(device))
-
-
-def running_kernel(dtype: np.dtype, device: int) -> Callable[..., None]:
-    """`_running.cpu_program` for a GPU and any float dtype.
-
-    It takes `(addresses, channels, momentum, unbiased, stream)`. The addresses are those of the
-    fields, the mean, the variance, and the counter or 0.
-    """
-    _require_extra()
-    from normkit._cuda.runtime.launch import open_device, update_running
-
-    return partial(update_running, open_device(device), dtype)
+    return launch.open_device(ordinal)
 
 
-@cache
-def _finder(kind: type) -> Any:
-    _require_extra()
-    from normkit._arrays.libraries import finder
+def kernels_for(problem: Any, gpu: int) -> Any:
+    """A `Problem`'s `Kernels`, for any `Arrays` whose memory is on the GPU with this ordinal."""
+    device = open_device(gpu)
+    from normkit._cuda.runtime.launch import CudaKernels
 
-    return finder(kind)
-
-
-def arrays_of(x: Array) -> Arrays:
-    """The `Arrays` for a CuPy or Numba device array."""
-    return _finder(type(x))(x)  # type: ignore[arg-type]
-
-
-def staging() -> StagingArrays:
-    """Arrays on the current GPU, for `backend="cuda"` with NumPy input."""
-    _require_extra()
-    from normkit._arrays.device import staging_on
-    from normkit._cuda.runtime.launch import open_device
-
-    return staging_on(open_device(None))
+    return CudaKernels(problem, device)

@@ -12,7 +12,7 @@ from torch.jit import is_tracing
 
 from normkit.torch._context import TRACEABLE
 from normkit.torch._route import route
-from normkit.torch._running import Running, track
+from normkit.torch._running import Running, track, tracked_on_gpu
 
 _CUDA_HAS_KERNELS = torch.version.hip is None
 _AUTOCAST_TO_FLOAT32 = {
@@ -57,6 +57,8 @@ def over_channels(
     inputs = x, weight, bias, mask
     if running is None:
         return route((name, 1, eps), None, None, False, inputs, None)
+    if x.is_cuda and (y := tracked_on_gpu((name, 1, eps), inputs, running)) is not None:
+        return y
     y, saved = route((name, 1, eps), None, None, True, inputs, None)
     track(running, saved.fields)
     return y

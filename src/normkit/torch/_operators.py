@@ -15,7 +15,7 @@ from torch import Tensor
 
 from normkit._calls.operation import prepare
 from normkit._calls.saved import differentiable_of
-from normkit._core.backend import MOMENT_FIELDS, STATS_FIELDS
+from normkit._core.backend import MOMENT_FIELDS, STATS_FIELDS, DeviceSeed
 from normkit._core.layout import dense, fits, memory_order
 from normkit._core.operands import (
     DIFFERENTIABLE,
@@ -33,7 +33,7 @@ from normkit._math.moments import fields_of
 from normkit.torch import _context, _formulas
 from normkit.torch._dropout import seed_tensor
 from normkit.torch._schema import NAMES, SCHEMAS, Arguments, packed, unpacked
-from normkit.torch._tensors import ARRAYS, TORCH_DTYPES, plan_of
+from normkit.torch._tensors import ARRAYS, NUMPY_DTYPES, TORCH_DTYPES, plan_of
 
 _library = torch.library.Library("normkit", "DEF")
 for _schema in SCHEMAS:
@@ -42,6 +42,7 @@ _NORM, _NORM_BACKWARD = torch.ops.normkit.norm.default, torch.ops.normkit.norm_b
 
 # Backward needs to know only that these were there, so x stands in for them.
 _NOT_KEPT = tuple(each.name for each in INPUTS if each.role is Role.DATA and not each.saved)
+_LIKE_X = names(INPUTS, Role.DATA)
 _IS_PARAMETER = tuple(each.role is Role.PARAMETER for each in DIFFERENTIABLE)
 _saved_inputs_of = attrgetter(*names(each for each in INPUTS if each.saved))
 _taped_of = attrgetter(*names(TAPED))
@@ -69,7 +70,10 @@ def backward(plan: Plan, tape: Any, seed: Any, stats: Any, dy: Any, dtotal: Any)
         or not (_context.in_memory(dy) and _context.in_memory(dtotal))
     ):
         return _formulas.backward(plan, tape, seed, dy, dtotal)
-    arguments = _arguments(plan, _with_x(plan, tape, tape.x), seed)
+    inputs = tape._replace(**{name: tape.x for name in _NOT_KEPT if getattr(plan.forms, name)})
+    if plan.problem.add and dy.dtype == TORCH_DTYPES[plan.y.dtype] != tape.x.dtype:
+        inputs = inputs._replace(x=dy)  # for its dtype, which dx gets. The residual is the total.
+    arguments = _arguments(plan, inputs, seed)
     gradients = _NORM_BACKWARD(dy, dtotal, stats, plan.order, *arguments)
     return tuple(
         form and gradient.to(TORCH_DTYPES[form.dtype])
@@ -81,12 +85,16 @@ def _arguments(plan: Plan, inputs: Any, seed: Any) -> tuple[Any, ...]:
     return packed(plan.options, inputs, seed_tensor(seed, "cpu") if plan.problem.dropout else None)
 
 
-def _with_x(plan: Plan, tape: Any, x: Tensor) -> Any:
-    return tape._replace(x=x, **{name: x for name in _NOT_KEPT if getattr(plan.forms, name)})
-
-
-def _number(seed: Tensor | None) -> int:
-    return 0 if seed is None else int(seed) % 2**64
+def _seed(seed: Tensor | None, x: Tensor) -> Any:
+    """One on x's GPU stays there. Reading it would wait, and a CUDA graph would replay it."""
+    if seed is None:
+        return 0
+    stays = not seed.is_cpu and (seed.device, seed.dtype, seed.numel()) == (
+        x.device,
+        torch.int64,
+        1,
+    )
+    return DeviceSeed(seed) if stays else int(seed) % 2**64
 
 
 def _present(x: Tensor, results: Sequence[Any]) -> tuple[Tensor, ...]:
@@ -112,7 +120,7 @@ def _run_forward(*arguments: Any) -> tuple[Tensor, ...]:
     operation, inputs = prepare(ARRAYS[x.device], options, inputs)
     if not options.norm.normalizes:
         return _present(x, Results(moments=torch.stack(fields_of(operation.forward(inputs)))))
-    result, saved = operation.forward(inputs, None, _number(seed), True)
+    result, saved = operation.forward(inputs, None, _seed(seed, x), True)
     y, total = result if operation.plan.problem.add else (result, None)
     stats = saved.stats if x.numel() else _new_stats(operation.plan, x)
     fields = None if saved.fields is None else saved.fields.contiguous()
@@ -139,16 +147,22 @@ def _run_backward(dy: Tensor, dtotal: Any, stats: Tensor, order: Any, *arguments
     operation, inputs = prepare(arrays, options, inputs)
     plan = operation.plan
     # The order of the stats follows forward's layout, which x may have lost while it was saved.
-    if plan.order != tuple(order) or not fits(plan.work, plan.y):
-        x = arrays.empty(dense(plan.y.shape, plan.y.dtype, order)).copy_(x)
-        operation, inputs = prepare(arrays, options, _with_x(plan, inputs, x))
+    made = [form for form in map(plan.gradients._asdict().get, _LIKE_X) if form]
+    if plan.order != tuple(order) or not all(fits(f, dense(f.shape, f.dtype, order)) for f in made):
+        distinct = {id(t): t for t in map(inputs._asdict().get, _LIKE_X) if t is not None}
+        copies = {
+            key: _new(t, order, NUMPY_DTYPES[t.dtype]).copy_(t) for key, t in distinct.items()
+        }
+        inputs = Inputs(*(copies.get(id(t), t) for t in inputs))
+        operation, inputs = prepare(arrays, options, inputs)
     if not x.numel():  # the plan counts statistics differently, and reads none
         stats = arrays.empty(plan.stats)
     expected = plan.stats.shape, TORCH_DTYPES[plan.stats.dtype], x.device
     if (stats.shape, stats.dtype, stats.device) != expected:
         raise ValueError("stats are not those that normkit::norm returned for these arguments")
+    inputs = tape_of(inputs, inputs.residual)
     saved = SavedArrays(*_saved_inputs_of(inputs), stats.contiguous())
-    gradients = differentiable_of(operation.backward(saved, dy, dtotal, seed=_number(seed)))
+    gradients = differentiable_of(operation.backward(saved, dy, dtotal, seed=_seed(seed, x)))
     both = zip(gradients, _IS_PARAMETER, strict=True)
     return _present(x, [g.contiguous() if small and g is not None else g for g, small in both])
 

@@ -8,11 +8,14 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from normkit._calls.running import updater
+from normkit._calls.operation import prepare
+from normkit._calls.running import tracking, updater
+from normkit._core.operands import PLACES
 from normkit._math.moments import Moments
 from normkit._math.running import advance, over_examples
 from normkit._native.memo import Memo
-from normkit.torch._context import direct, watched
+from normkit.torch._context import direct, needs_graph, watched
+from normkit.torch._eager import differentiable
 from normkit.torch._tensors import ARRAYS, NUMPY_DTYPES, check_tensor
 
 
@@ -34,6 +37,23 @@ def running_of(mean: Any, var: Any, batches: Any, momentum: Any) -> Running | No
     return Running(mean, var, batches, 0.0 if momentum is None and batches is None else momentum)
 
 
+def tracked_on_gpu(options: tuple[Any, ...], inputs: tuple[Any, ...], running: Running) -> Any:
+    """Batch norm's y, by kernels that `track` as well. None if the call has to take two steps."""
+    buffers = running.mean, running.var, running.batches
+    if is_dynamo_compiling() or not direct(inputs + buffers):
+        return None
+    if (arrays := ARRAYS[running.mean.device]) is None or running.mean.device != inputs[
+        PLACES.x
+    ].device:
+        return None
+    operation, inputs = prepare(arrays, options, inputs)
+    if (program := tracking(operation, buffers, running.momentum, True)) is None:
+        return None
+    if needs_graph(*inputs):
+        return differentiable(program, False)(inputs, buffers)
+    return program(inputs, buffers)[0]
+
+
 def track(running: Running, fields: Tensor) -> None:
     """Take in the fields of batch or instance norm's moments."""
     mean, var, batches, momentum = running
@@ -52,8 +72,7 @@ def _update_unwatched(buffers: tuple[Any, ...], momentum: Any) -> None:
     fields, mean, var, batches = buffers
     device, program = fields.device, None
     if direct(buffers) and ARRAYS[device] is not None and all(_on(device, t) for t in buffers):
-        gpu = device.index if fields.is_cuda else None
-        program = updater(ARRAYS[device], gpu, buffers, True, momentum is None)
+        program = updater(ARRAYS[device], buffers, True, momentum is None)
     if program is None:
         update(fields, mean, var, batches, momentum)
     else:

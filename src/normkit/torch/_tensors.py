@@ -85,14 +85,14 @@ def plan_of(options: Options, inputs: Any) -> Plan:
 class TensorArrays(Arrays):
     def __init__(self, device: torch.device) -> None:
         super().__init__()
-        self.device = device
+        self.device, self.gpu = device, device.index if device.type == "cuda" else None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _arrays_on, (self.device,)
 
     def kernels(self, problem: Problem) -> Kernels:
-        if self.device.type == "cuda":
-            return _cuda.kernels(problem, self.device.index)
+        if self.gpu is not None:
+            return _cuda.kernels_for(problem, self.gpu)
         return CpuKernels(problem, torch.get_num_threads)
 
     def accept(self, name: str, value: Any) -> Tensor:

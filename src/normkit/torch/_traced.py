@@ -16,7 +16,7 @@ from normkit._core.operands import Inputs
 from normkit._core.options import Options
 from normkit._core.plan import Plan
 from normkit.torch import _context, _formulas, _operators, _transforms
-from normkit.torch._dropout import draw_seed, dropped
+from normkit.torch._dropout import draw_seed
 from normkit.torch._tensors import check_tensor, form_of, has_kernels, plan_of
 
 
@@ -37,12 +37,7 @@ def forward(options: Any, inputs: Any, out: Any, seed: Any, keep: bool) -> Any:
 
     kernels = has_kernels(x.device) and _context.TRACEABLE.issuperset(map(type, inputs))
     if kernels and not _context.transformed() and _operators.differentiates(norm, inputs):
-        if drawn is None or x.is_cpu:
-            y, total, stats, fields = _operators.forward(plan, inputs, seed)
-        else:  # A CUDA graph would replay the seed that a kernel was launched with.
-            inputs = inputs._replace(x=dropped(plan, x, seed))
-            undropped = _plan(plan.options._replace(dropout=0.0), inputs)
-            y, total, *_ = _operators.forward(undropped, inputs, None)
+        y, total, stats, fields = _operators.forward(plan, inputs, seed)
     elif not norm.normalizes:
         fields = _formulas.moments(plan, inputs)
     else:

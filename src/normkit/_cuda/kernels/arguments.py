@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from normkit._core.backend import FLOAT32, FLOAT64, Problem
-from normkit._core.operands import BACKWARD, FORWARD, named_tuple
+from normkit._core.backend import FLOAT32, Problem
+from normkit._core.operands import BACKWARD, FORWARD, RUNNING, Role, named_tuple, names
 from normkit._cuda.language import Tile, constant
 from normkit._math import dropout
 
@@ -17,27 +17,30 @@ from normkit._math import dropout
 CHAIN = 16
 
 
-Forward = named_tuple("Forward", FORWARD, "scratch", "seed")
-Backward = named_tuple("Backward", BACKWARD, "scratch", "seed")
+# Dropout's seed is `seed`, plus what `seed_at` points to: a CUDA graph replays its arguments.
+_OWN = "scratch", "seed_at", "seed"
+Forward = named_tuple("Forward", FORWARD + RUNNING, *_OWN)
+Backward = named_tuple("Backward", BACKWARD, *_OWN)
 Forward.__module__ = Backward.__module__ = __name__  # where pickle looks
 
 
 class Copy(NamedTuple):
+    """These two may differ in dtype, as `Specialization.branch` is that of x."""
+
     x: Any
-    y: Any
+    total: Any
     seed: Any
 
 
 class Running(NamedTuple):
     moments: Any
-    mean: Any
-    var: Any
+    running_mean: Any
+    running_var: Any
     batches: Any
     seed: Any
 
 
-# The buffers of x's size.
-STREAMED = frozenset({"x", "residual", "y", "total", "dy", "dtotal", "dx", "dresidual"})
+STREAMED = frozenset(names(FORWARD + BACKWARD, Role.DATA))
 
 
 @dataclass(frozen=True)
@@ -53,27 +56,17 @@ class Specialization:
     weight: np.dtype = FLOAT32
     bias: np.dtype = FLOAT32
     given: np.dtype = FLOAT32
-    result: np.dtype | None = None  # of y, if not x's
+    branch: np.dtype | None = None
+    running: np.dtype = FLOAT32
     mask_lanes: int = 0  # 0 without a mask, 1 if it is constant over a chunk, else `lanes`
     add: bool = False
     options: frozenset[str] = frozenset()
     bounds: tuple[int, int] = (512, 1)  # most threads, and blocks of that size on a multiprocessor
 
     def pointer_dtype(self, name: str) -> np.dtype:
-        if name in STREAMED:
-            return self.result if name == "y" and self.result is not None else self.dtype
-        return {
-            "weight": self.weight,
-            "dweight": self.weight,
-            "bias": self.bias,
-            "dbias": self.bias,
-            "mean": self.given,
-            "var": self.given,
-            "mask": np.dtype(bool),
-            "batches": np.dtype(np.int64),
-            "stats": self.compute,
-            "scratch": self.compute,
-        }.get(name, FLOAT64)
+        own = {"scratch": self.compute, "seed_at": np.dtype(np.uint64)}
+        operands = BACKWARD if self.buffers is Backward else FORWARD + RUNNING
+        return own.get(name) or next(each for each in operands if each.name == name).dtype(self)
 
     def full(self, value: float, lanes: int = 1, chunks: int = 1) -> Tile:
         return constant(np.full((chunks, lanes), value), self.compute)

@@ -159,10 +159,11 @@ def store_moments(
 
 
 @device
-def _dropped(tile: Tile, row: Tile, column: Tile, seed: Any, numbers: Numbers) -> Tile:
+def _dropped(tile: Tile, row: Tile, column: Tile, io: Any, numbers: Numbers) -> Tile:
     """The tile with 0 for dropped elements, still to be multiplied by the gain."""
     if numbers.threshold != 0:
-        key = _row_key(_KEY + seed, cast(row, _KEY))
+        seed = load(io.seed_at, _KEY, present(io.seed_at), _KEY) + io.seed
+        key = _row_key(seed, cast(row, _KEY))
         bits = _random_bits(cast(column, _WORD), cast(key, _WORD), cast(key >> 32, _WORD))
         tile = where(bits >= numbers.threshold, tile, 0)
     return tile
@@ -171,7 +172,7 @@ def _dropped(tile: Tile, row: Tile, column: Tile, seed: Any, numbers: Numbers) -
 @device
 def added(io: Forward, x: Tile, residual: Tile, row: Tile, column: Tile, numbers: Numbers) -> Tile:
     """residual + dropout(x), rounded as the total will be."""
-    return as_stored(io.total, _dropped(x, row, column, io.seed, numbers) * numbers.gain + residual)
+    return as_stored(io.total, _dropped(x, row, column, io, numbers) * numbers.gain + residual)
 
 
 @device
@@ -180,4 +181,4 @@ def store_add_gradients(
 ) -> None:
     start, at, inside = place
     store(io.dresidual + start, at, inside & present(io.dresidual), dtotal)
-    store(io.dx + start, at, inside, _dropped(dtotal, row, column, io.seed, numbers) * numbers.gain)
+    store(io.dx + start, at, inside, _dropped(dtotal, row, column, io, numbers) * numbers.gain)

@@ -18,6 +18,7 @@ _is_counted = device(running.is_counted)
 
 
 class Update(NamedTuple):
+    block: Teams
     channels: int
     cumulative: int  # whether the momentum is 1 / batches
     momentum: float
@@ -25,31 +26,38 @@ class Update(NamedTuple):
     largest: float  # of the statistics' dtype
 
 
+@device
+def advance_running(io: Any, update: Update) -> None:
+    teams, channels, origin = update.block, update.channels, thread() * 0
+    batches = load(io.batches, origin, present(io.batches), DOUBLE) + 1
+    momentum = where(update.cumulative != 0, 1 / batches, update.momentum)
+    updated, spoilt, first = DOUBLE, DOUBLE, 0
+    while first < channels:
+        at, first = thread() + first, advance(first, teams.size)
+        exists = at < channels
+        count = load(io.moments, at, exists, DOUBLE)
+        mean = load(io.moments + channels, at, exists, DOUBLE)
+        var = load(io.moments + 3 * channels, at, exists, DOUBLE)
+        var, enough = _estimate(count, var, update.unbiased != 0)
+        mean, mean_fits = _blend(
+            load(io.running_mean, at, exists, DOUBLE), mean, momentum, update.largest
+        )
+        var, var_fits = _blend(
+            load(io.running_var, at, exists, DOUBLE), var, momentum, update.largest
+        )
+        usable = enough & mean_fits & var_fits
+        store(io.running_mean, at, usable, mean)
+        store(io.running_var, at, usable, var)
+        updated = where(usable, 1, updated)
+        spoilt = where(enough & ~usable, 1, spoilt)
+    starting = (batches == 1) & (update.cumulative != 0)
+    counted = _is_counted(team_max(teams, updated) > 0, team_max(teams, spoilt) > 0, starting)
+    store(io.batches, origin, counted & (thread() == 0) & present(io.batches), batches)
+
+
 def running_statistics(v: Specialization) -> Any:
     @cuda.jit
-    def kernel(io: Running, teams: Teams, update: Update) -> None:
-        channels, origin = update.channels, thread() * 0
-        batches = load(io.batches, origin, present(io.batches), DOUBLE) + 1
-        momentum = where(update.cumulative != 0, 1 / batches, update.momentum)
-        updated, spoilt, first = DOUBLE, DOUBLE, 0
-        while first < channels:
-            at, first = thread() + first, advance(first, teams.size)
-            exists = at < channels
-            count = load(io.moments, at, exists, DOUBLE)
-            mean = load(io.moments + channels, at, exists, DOUBLE)
-            var = load(io.moments + 3 * channels, at, exists, DOUBLE)
-            var, enough = _estimate(count, var, update.unbiased != 0)
-            mean, mean_fits = _blend(
-                load(io.mean, at, exists, DOUBLE), mean, momentum, update.largest
-            )
-            var, var_fits = _blend(load(io.var, at, exists, DOUBLE), var, momentum, update.largest)
-            usable = enough & mean_fits & var_fits
-            store(io.mean, at, usable, mean)
-            store(io.var, at, usable, var)
-            updated = where(usable, 1, updated)
-            spoilt = where(enough & ~usable, 1, spoilt)
-        starting = (batches == 1) & (update.cumulative != 0)
-        counted = _is_counted(team_max(teams, updated) > 0, team_max(teams, spoilt) > 0, starting)
-        store(io.batches, origin, counted & (thread() == 0) & present(io.batches), batches)
+    def kernel(io: Running, update: Update) -> None:
+        advance_running(io, update)
 
     return kernel

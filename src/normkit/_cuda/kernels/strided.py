@@ -32,9 +32,11 @@ from normkit._cuda.kernels.formulas import (
     shrink_for,
     store_add_gradients,
 )
+from normkit._cuda.kernels.running import Update, advance_running
 from normkit._cuda.kernels.teams import Divisor, Teams, divide, seat, team_max, team_sum
 from normkit._cuda.language import (
     Tile,
+    any_of,
     block,
     constant,
     device,
@@ -205,9 +207,11 @@ def strided_moments(v: Specialization) -> Any:
 
 
 def strided_apply(v: Specialization) -> Any:
+    """With the option "tracks", the first block updates the running statistics instead."""
     locate, visit, along, _ = _addressing(v)
     masked, add, moving = v.mask_lanes > 0, v.add, "moving_weight" in v.options
     zero, zeros = v.full(0), v.full(0, v.lanes)
+    tracks = int("tracks" in v.options)
     no_weight, no_bias = (v.full(value, along if moving else 1) for value in (1, 0))
 
     @device
@@ -216,9 +220,13 @@ def strided_apply(v: Specialization) -> Any:
         return weight, load(io.bias, channel, valid & present(io.bias), no_bias)
 
     @cuda.jit
-    def kernel(io: Forward, walk: Walk, numbers: Numbers) -> None:
+    def kernel(io: Forward, walk: Walk, update: Update) -> None:
+        if tracks:  # noqa: SIM102  (Numba drops only a branch on a constant)
+            if any_of(block() == 0):
+                advance_running(io, update)
+                return
         # Backwards, to begin with what the pass before left in L2.
-        place = locate(walk, walk.blocks - 1 - block())
+        place = locate(walk, walk.blocks - 1 + tracks - block())
         statistic = load_statistic(io.scratch, walk.statistics, place.statistic, place.live, zero)
         if not moving:
             weight, bias = parameters(io, place.channel, place.live)

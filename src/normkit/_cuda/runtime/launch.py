@@ -8,11 +8,9 @@ from functools import cache, lru_cache
 from operator import itemgetter, not_
 from typing import Any, Protocol
 
-import numpy as np
-
 from normkit._core.arrays import Arrays, Form
-from normkit._core.backend import Array, Problem
-from normkit._core.operands import BACKWARD, FORWARD, Operand
+from normkit._core.backend import Array, DeviceSeed, Problem, Rule
+from normkit._core.operands import BACKWARD, FORWARD, RUNNING, Operand, names
 from normkit._cuda import schedule
 from normkit._cuda.kernels.arguments import STREAMED
 from normkit._cuda.language import SIMULATED
@@ -51,20 +49,10 @@ def open_device(ordinal: int | None) -> Device:
 
 
 @lru_cache(maxsize=256)
-def _updater(device: Device, *update: Any) -> Any:
-    return device.program([schedule.running(*update, chip=device.chip)])
-
-
-def update_running(
-    device: Device,
-    dtype: np.dtype,
-    addresses: tuple[int, ...],
-    channels: int,
-    momentum: float | None,
-    unbiased: bool,
-    stream: int,
-) -> None:
-    _updater(device, dtype, channels, momentum, unbiased)((*addresses, 0), stream)
+def updater(device: Device, rule: Rule, channels: int) -> Callable[[tuple[int, ...], int], None]:
+    """It takes the addresses of the moments' fields and of `RUNNING`, and a stream."""
+    run = device.program([schedule.running(rule, channels, device.chip)])
+    return lambda addresses, stream: run((*addresses, 0), stream)
 
 
 # The buffers that kernels may access 16 bytes at a time.
@@ -72,16 +60,29 @@ _IN_CHUNKS = {"weight", "bias", "stats", *STREAMED}
 
 
 class _Launcher:
-    """One direction of a problem. Its programs differ in alignment and in the buffers present."""
+    """One way to run a problem. Its programs differ in alignment and in the buffers present."""
 
-    def __init__(self, problem: Problem, device: Device, operands: tuple[Operand, ...]) -> None:
-        self._problem, self._device, self._operands = problem, device, operands
-        self._in_chunks = itemgetter(
-            *(i for i, each in enumerate(operands) if each.name in _IN_CHUNKS)
+    def __init__(
+        self,
+        problem: Problem,
+        device: Device,
+        operands: tuple[Operand, ...],
+        rule: Rule | None = None,
+    ) -> None:
+        self._problem, self._device, self._names, self._rule = (
+            problem,
+            device,
+            names(operands),
+            rule,
         )
+        self._in_chunks = itemgetter(
+            *(i for i, name in enumerate(self._names) if name in _IN_CHUNKS)
+        )
+        self._backward = operands is BACKWARD
+        self._absent = (0,) * len(RUNNING) if operands is FORWARD else ()
         self._programs: dict[Hashable, Any] = {}
 
-    def __call__(self, arrays: Arrays, buffers: tuple[Array, ...], seed: int) -> None:
+    def __call__(self, arrays: Arrays, buffers: tuple[Array, ...], seed: Any) -> None:
         addresses = arrays.addresses(buffers)
         aligned = math.gcd(WIDEST_ACCESS, *self._in_chunks(addresses)) == WIDEST_ACCESS
         key = arrays, aligned, *map(not_, addresses)
@@ -89,21 +90,22 @@ class _Launcher:
             run, new_scratch = self._programs[key]
         except KeyError:
             run, new_scratch = self._programs[key] = self._prepare(arrays, aligned, addresses)
-        if new_scratch is None:
-            run((*addresses, 0, seed), arrays.stream())
-        else:
-            # Allocators order reuse by stream, so scratch may be dropped once the work is queued.
-            scratch = (new_scratch(),)
-            run((*addresses, *arrays.addresses(scratch), seed), arrays.stream())
+        seeds = (*arrays.addresses(seed), 0) if type(seed) is DeviceSeed else (0, seed)
+        # Allocators order reuse by stream, so scratch may be dropped once the work is queued.
+        scratch = new_scratch and (new_scratch(),)
+        own = arrays.addresses(scratch) if scratch else (0,)
+        run((*addresses, *self._absent, *own, *seeds), arrays.stream())
 
     def _prepare(self, arrays: Arrays, aligned: bool, addresses: tuple[int, ...]) -> Any:
         problem, chip = self._problem, self._device.chip
-        present = {each.name for each, at in zip(self._operands, addresses, strict=True) if at}
-        if self._operands is FORWARD:
-            launches, scratch = schedule.forward(problem, chip, aligned)
-        else:
+        present = {name for name, at in zip(self._names, addresses, strict=True) if at}
+        if self._backward:
             parameters = bool(present & {"dweight", "dbias"})
             launches, scratch = schedule.backward(problem, chip, aligned, parameters)
+        elif self._rule is None:
+            launches, scratch = schedule.forward(problem, chip, aligned)
+        else:
+            launches, scratch = schedule.tracking(problem, chip, aligned, self._rule)
         needed = [each for each in launches if present.issuperset(each.needs)]
         form = Form((scratch,), (problem.compute.itemsize,), problem.compute)
         return self._device.program(needed), arrays.allocator(form) if scratch else None
@@ -111,5 +113,10 @@ class _Launcher:
 
 class CudaKernels:
     def __init__(self, problem: Problem, device: Device) -> None:
+        self._problem, self._device = problem, device
         self.forward: Any = _Launcher(problem, device, FORWARD)
         self.backward: Any = _Launcher(problem, device, BACKWARD)
+
+    def tracking(self, rule: Rule) -> Callable[..., None]:
+        """`forward` of a batch norm, whose buffers end with `RUNNING`, which it updates."""
+        return _Launcher(self._problem, self._device, FORWARD + RUNNING, rule)

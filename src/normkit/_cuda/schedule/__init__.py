@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from normkit._core.backend import Problem
+from normkit._core.backend import Problem, Rule
 from normkit._cuda.kernels.arguments import Backward, Forward
 from normkit._cuda.schedule import rows, strided
 from normkit._cuda.schedule.common import (
@@ -13,7 +13,7 @@ from normkit._cuda.schedule.common import (
     Launch,
     Schedule,
 )
-from normkit._cuda.schedule.small import copy, running
+from normkit._cuda.schedule.small import copy, running, with_running
 
 __all__ = [
     "SMALL_CHIP",
@@ -24,6 +24,7 @@ __all__ = [
     "copy",
     "forward",
     "running",
+    "tracking",
 ]
 
 
@@ -31,6 +32,12 @@ def forward(problem: Problem, chip: Chip, aligned: bool) -> Schedule:
     """`aligned` says that every buffer may be accessed 16 bytes at a time."""
     direction = Direction(problem, chip, aligned, Forward)
     return rows.forward(direction) or strided.forward(direction)
+
+
+def tracking(problem: Problem, chip: Chip, aligned: bool, rule: Rule) -> Schedule:
+    """Forward of a batch norm that also updates running statistics."""
+    (*first, last), scratch = strided.forward(Direction(problem, chip, aligned, Forward))
+    return Schedule([*first, with_running(last, rule, problem.layout.channels)], scratch)
 
 
 def backward(problem: Problem, chip: Chip, aligned: bool, parameters: bool = True) -> Schedule:

@@ -105,6 +105,7 @@ def _fit(
         chunks=chunks,
         lanes=lanes,
         mask_lanes=direction.mask_lanes(lanes, mask_varies),
+        branch=direction.problem.branch,
         add=direction.problem.add,
         bounds=(tiling.threads, 1),
     )

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import ml_dtypes
-import numpy as np
 
 from normkit._core.arrays import Form
-from normkit._core.backend import FLOAT64
+from normkit._core.backend import FLOAT64, Rule
 from normkit._cuda.kernels import merge
 from normkit._cuda.kernels.arguments import Copy, Running, Specialization
 from normkit._cuda.kernels.copy import Axis, copy_elements
@@ -94,18 +94,28 @@ def copy(target: Form, source: Form, validates: bool, chip: Chip) -> Launch:
     axes.sort(key=lambda axis: abs(axis.target))
     axes += [Axis(Divisor.of(1), 0, 0)] * (-len(axes) % 4 if axes else 4)  # for fewer variants
     options = frozenset([f"{len(axes)}d", *["valid"] * validates])
-    dtypes: dict[str, Any] = {"dtype": source.dtype, "result": target.dtype}
+    dtypes: dict[str, Any] = {"branch": source.dtype, "dtype": target.dtype}
     variant = Specialization(copy_elements, Copy, FLOAT64, options=options, **dtypes)
     threads = chip.walk_block
     blocks = ceil_div(math.prod(target.shape), threads)
     return Launch(variant, blocks, threads, 0, (Teams.of(1, 1, threads), tuple(axes)))
 
 
-def running(
-    dtype: np.dtype, channels: int, momentum: float | None, unbiased: bool, *, chip: Chip
-) -> Launch:
-    largest = float(ml_dtypes.finfo(dtype).max)
-    update = Update(channels, int(momentum is None), float(momentum or 0), int(unbiased), largest)
-    teams = chip.teams(1, chip.big_block)
-    variant = Specialization(running_statistics, Running, FLOAT64, given=dtype)
-    return Launch(variant, 1, teams.size, shared_bytes(teams, 1, 8), (teams, update))
+def _update(rule: Rule, channels: int, threads: int) -> Update:
+    largest = float(ml_dtypes.finfo(rule.dtype).max)
+    numbers = int(rule.momentum is None), float(rule.momentum or 0), int(rule.unbiased), largest
+    return Update(Teams.of(1, threads, threads), channels, *numbers)
+
+
+def running(rule: Rule, channels: int, chip: Chip) -> Launch:
+    update = _update(rule, channels, chip.big_block)
+    variant = Specialization(running_statistics, Running, FLOAT64, running=rule.dtype)
+    return Launch(variant, 1, chip.big_block, shared_bytes(update.block, 1, 8), (update,))
+
+
+def with_running(apply: Launch, rule: Rule, channels: int) -> Launch:
+    """Batch norm's last pass, with one more block that moves the running statistics on."""
+    update = _update(rule, channels, apply.threads)
+    variant = replace(apply.variant, options=apply.variant.options | {"tracks"}, running=rule.dtype)
+    shared = shared_bytes(update.block, 1, 8)
+    return Launch(variant, apply.blocks + 1, apply.threads, shared, (*apply.arguments[:-1], update))

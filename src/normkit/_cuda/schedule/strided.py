@@ -142,6 +142,7 @@ def _pass(
         chunks=chunks,
         lanes=lanes,
         mask_lanes=direction.mask_lanes(lanes, mask_varies),
+        branch=direction.problem.branch,
         add=direction.problem.add and (build is not strided.strided_backward or "dx" in options),
         bounds=(_WALK_BLOCK, resident),
     )
@@ -166,6 +167,7 @@ def forward(direction: Direction) -> Schedule:
     last = _pass(direction, strided.strided_apply, view, moving, "weight", "bias")._replace(
         needs=("y",)
     )
+    last = last._replace(arguments=(last.arguments[0], 0))  # no running statistics to update
     if direction.problem.given is not None:
         table = small.table(direction, merge.given_statistics, "given")
         return Schedule([table, last], last.arguments[0].partials)
