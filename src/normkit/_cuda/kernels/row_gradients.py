@@ -29,7 +29,7 @@ from normkit._cuda.kernels.formulas import (
     shrink_for,
     store_add_gradients,
 )
-from normkit._cuda.kernels.rows import Rows, addressing, lanes_of, pieces_of, piecewise
+from normkit._cuda.kernels.rows import Rows, addressing, lanes_of, piecewise
 from normkit._cuda.kernels.teams import (
     Divisor,
     Teams,
@@ -87,11 +87,13 @@ class Rounds(NamedTuple):
 
 def rows_backward(v: Specialization) -> Any:
     positions, locate, channels, unmasked = addressing(v)
-    (together, weight_lanes), pieces = lanes_of(v), pieces_of(v)
+    together, weight_lanes = lanes_of(v)
     masked, add, lanes = v.mask_lanes > 0, v.add, lane_numbers(v.lanes)
     ahead, wide = "ahead" in v.options, "wide" in v.options
+    pieces = max(v.chunks * v.lanes // 8, 4) if wide else 1
     with_sums, with_bias = "dweight" in v.options, "dbias" in v.options
     chained, over_row = with_sums and not wide, own_team_sum if with_sums else team_sum
+    unpacks_twice = wide or v.branch is not None  # or the unpacked values would spill
     early_dtotal = add and not wide  # while there are registers for it
     zero, zeros, no_weight = v.full(0, together), v.full(0, v.lanes), v.full(1, weight_lanes)
     one, per_weight = v.full(1), v.full(0, weight_lanes, v.chunks // pieces)
@@ -126,12 +128,12 @@ def rows_backward(v: Specialization) -> Any:
     @device
     def terms(context: Any, piece: Any) -> Any:
         """dy, g, h and what is valid. Both sweeps work them out, as they take more registers."""
-        (io, rows, row, statistic, shrink), (packed_dy, packed_x, _, position, _) = context, piece
+        (io, rows, row, statistic, shrink), (packed_dy, packed_x, position) = context, piece
         inside = locate(rows, row, position)[2]
         first, channel = channels(rows, row, position)
         weight = load(io.weight + first, channel, inside & present(io.weight), no_weight)
         valid = unmasked(io.mask, rows, row, position, inside)
-        if wide:
+        if unpacks_twice:
             packed_dy, packed_x = afresh(packed_dy), afresh(packed_x)
         dy, h = unpack(packed_dy), normalized_inside(unpack(packed_x), statistic, inside)
         g = dy * shrink * weight
@@ -148,9 +150,10 @@ def rows_backward(v: Specialization) -> Any:
     def write_piece(both: Any, piece: Any) -> Tile:
         """Store dx, and return the parameters' terms unless they go straight to shared memory."""
         context, (rounds, numbers, means, kept, rescale) = both
-        (io, rows, row, statistic, _), (_, _, dtotal, position, slot) = context, piece
+        (io, rows, row, statistic, _), (tiles, dtotal, slot) = context, piece
+        _, _, position = tiles
         start, at, inside = locate(rows, row, position)
-        dy, g, h, valid = terms(context, piece)
+        dy, g, h, valid = terms(context, tiles)
         dx = input_gradient(g, h, means, statistic)
         if add:
             dx = dx + unpack(request_dtotal(io, rows, row, position) if wide else dtotal)
@@ -221,9 +224,9 @@ def rows_backward(v: Specialization) -> Any:
                 dy, x, statistic, per_element = request(io, rows, row, position)
                 announce(io, rows, row + stride, position)
 
-            dtotal = request_dtotal(io, rows, row, position) if early_dtotal else position
-            tiles, shrink = (dy, x, dtotal, position, slot), zero + 1
+            tiles, shrink = (dy, x, position), zero + 1
             own = sum_row((io, rows, row, statistic, shrink), tiles)
+            dtotal = request_dtotal(io, rows, row, position) if early_dtotal else position
             mass, totals = unstack(over_row(rows.teams, own))
             size = fold_sum(abs(totals), zero)
             steep, faint = ~(size <= numbers.steep), (size < numbers.tiny) & (mass > 0) & (mass < 1)
@@ -241,7 +244,7 @@ def rows_backward(v: Specialization) -> Any:
                     update_shared(rounds.totals, slot, rescale, chain * rescale)
                     chain = no_sums
             context = (io, rows, row, statistic, shrink), (rounds, numbers, means, kept, rescale)
-            sums = write_row(context, tiles)
+            sums = write_row(context, (tiles, dtotal, slot))
             row, step = row + stride, step + 1
             if chained:
                 chain = chain + sums

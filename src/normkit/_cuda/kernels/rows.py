@@ -116,10 +116,6 @@ def lanes_of(v: Specialization) -> tuple[int, int]:
     return v.lanes if across else 1, 1 if across or "per_chunk" in v.options else v.lanes
 
 
-def pieces_of(v: Specialization) -> int:
-    return max(v.chunks * v.lanes // 8, 4) if "wide" in v.options else 1
-
-
 def piecewise(function: Any, pieces: int) -> Any:
     """Call `function(context, tiles)` on each part of a tuple of tiles in turn, and add up."""
     if pieces == 1:
@@ -161,10 +157,8 @@ def rows_forward(v: Specialization) -> Any:
         return zero
 
     # The whole tile's weights would not fit in registers beside it.
-    sum_row, write_row = (
-        piecewise(sum_piece, pieces_of(v)),
-        piecewise(write_piece, max(pieces_of(v), 2)),
-    )
+    sum_row = piecewise(sum_piece, v.chunks if wide else 1)
+    write_row = piecewise(write_piece, v.chunks if wide else 2)
 
     @cuda.jit
     def kernel(io: Forward, rows: Rows, numbers: Numbers) -> None:
@@ -226,6 +220,7 @@ def rows_forward(v: Specialization) -> Any:
         statistic = pivot, rest, rstd, scale
         if any_of(leads) and present(io.stats):
             store_statistic(io.stats, rows.statistics, row, leads, statistic, per_element)
+        position = positions(rows, afresh(member)) if wide else position
         write_row((io, rows, row, statistic), (x, position, valid))
 
     return kernel

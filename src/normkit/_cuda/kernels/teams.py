@@ -119,5 +119,5 @@ own_team_sum = _over_team(_add, warp_sum, several_spans=True)
 
 def shared_bytes(teams: Teams, tile_size: int, itemsize: int) -> int:
     """The shared memory that reducing such tiles takes."""
-    warps = teams.per_block * teams.size // WARP
-    return warps * teams.spacing * (tile_size | 1) * itemsize if teams.warps > 1 else 0
+    slots = teams.per_block * teams.size // WARP * teams.spacing
+    return -(-slots // WARP) * WARP * tile_size * itemsize if teams.warps > 1 else 0

@@ -29,6 +29,7 @@ from normkit._cuda.language.tiles import (
 _HALVES = {FLOAT16: "f16", float_dtype("bfloat16"): "bf16"}
 _WIDEST = 16  # bytes in one access
 _SHARED_SPACE = 3
+_BANKS = 32
 
 
 def _single(e: Emitter, value: Any) -> Any:
@@ -174,7 +175,7 @@ def as_stored(e: Emitter, pointer: Emitted, tile: Emitted) -> Emitted:
 
 
 def _slot(e: Emitter, offset: Emitted, slot: Emitted, kind: TileType) -> list[Any]:
-    """Pointers to a slot's elements. An odd length spreads neighbours over all the banks."""
+    """Pointers to a slot's elements. Runs of 32 slots interleave, so a warp meets every bank."""
     memory = e.module.globals.get("shared_memory")
     if memory is None:
         empty = ir.ArrayType(ir.IntType(8), 0)
@@ -182,8 +183,10 @@ def _slot(e: Emitter, offset: Emitted, slot: Emitted, kind: TileType) -> list[An
         memory.linkage, memory.align = "external", FLOAT64.itemsize
     base = e.gep(memory, [I32(0), e.trunc(offset.llvm, I32)])
     base = e.bitcast(base, kind.llvm.element.as_pointer(_SHARED_SPACE))
-    start = e.gep(base, [e.mul(e.elements(slot.llvm)[0], I32(kind.llvm.count | 1))])
-    return [e.gep(start, [I32(i)]) for i in range(kind.llvm.count)]
+    number, length = e.elements(slot.llvm)[0], kind.llvm.count
+    run, within = e.and_(number, I32(-_BANKS)), e.and_(number, I32(_BANKS - 1))
+    start = e.gep(base, [e.add(e.mul(run, I32(length)), within)])
+    return [e.gep(start, [I32(i * _BANKS)]) for i in range(length)]
 
 
 def _scalar(e: Emitter, valid: Emitted) -> Any:

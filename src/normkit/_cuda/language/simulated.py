@@ -176,7 +176,7 @@ def _of_block(name: Any, new: Any) -> Any:
 
 
 def write_shared(offset: int, slot: Any, valid: Any, tile: Any) -> None:
-    """Write a tile to shared memory. Slots of `tile.size | 1` elements begin at a byte offset."""
+    """Write a tile to shared memory. Slots begin at a byte offset, and take room 32 at a time."""
     if np.all(valid):
         _of_block("shared", {})[offset, slot.item()] = tile
 

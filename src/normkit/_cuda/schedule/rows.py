@@ -177,9 +177,7 @@ def backward(direction: Direction, sums: list[str]) -> Schedule | None:
         cells=layout.channels * cells // sets,
         field=splits * layout.channels * cells,
     )
-    pieces = row_gradients.pieces_of(variant)
-    slot = len(sums) * variant.chunks * weight_lanes // pieces | 1
-    shared = rounds.totals + pieces * threads * slot * itemsize * bool(sums)
+    shared = rounds.totals + threads * len(sums) * variant.chunks * weight_lanes * itemsize
     if shared > chip.shared - _DECLARED_SHARED:
         return None
     arguments = geometry._replace(teams=teams), rounds, direction.numbers
