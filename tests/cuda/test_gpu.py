@@ -88,6 +88,30 @@ def test_a_captured_graph_replays_on_new_data(gpu, call):
     assert_within_bounds(second.expected(total), y=y, dx=dx, dweight=dweight)
 
 
+def test_a_graph_without_a_seed_drops_other_elements_on_each_replay(gpu):
+    ones, zeros = (gpu.put(np.full((8, 64), value, np.float32)) for value in (1, 0))
+    with (
+        gpu.cupy.cuda.Stream() as stream,
+        gpu.cupy.cuda.using_allocator(gpu.cupy.cuda.MemoryPool().malloc),
+    ):
+
+        def step():
+            (_, total), saved = nk.add_layer_norm_forward(ones, zeros, dropout=0.5)
+            return total, nk.backward(zeros, saved, ones).x
+
+        step()
+        stream.begin_capture()
+        results = step()
+        graph, replays = stream.end_capture(), []
+        for _ in range(2):
+            graph.launch(stream)
+            stream.synchronize()
+            replays.append([gpu.get(array) for array in results])
+    assert (replays[0][0] != replays[1][0]).any()
+    for total, dx in replays:
+        np.testing.assert_array_equal(dx, total)
+
+
 def test_threads_that_have_no_context_yet(gpu):
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda each: draw(each).check(Staged()), FAMILIES))
