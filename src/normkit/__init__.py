@@ -26,6 +26,9 @@ from normkit.functional import (
 from normkit.layers import BatchNorm, GroupNorm, InstanceNorm, Layer, LayerNorm, RMSNorm
 from normkit.statistics import moments, update_running
 
+# Pickles name a class by its module, and only public names stay where they are.
+Gradients.__module__ = Moments.__module__ = __name__
+
 __version__ = "0.1.0"
 
 __all__ = [

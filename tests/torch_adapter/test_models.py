@@ -9,7 +9,7 @@ import torch
 from torch.nn.utils import parameters_to_vector
 
 import normkit.torch as nkt
-from tests.test_real_activations import TEXT
+from tests.public.test_real_activations import TEXT
 
 pytestmark = pytest.mark.download
 

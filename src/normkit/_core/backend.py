@@ -12,12 +12,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
-
-if TYPE_CHECKING:
-    from normkit._core.arrays import Arrays
 
 Array: TypeAlias = Any
 
@@ -120,14 +117,14 @@ class Rule(NamedTuple):
 class Kernels(Protocol):
     """A back end's kernels for one problem. Any number of threads may call them at once.
 
-    Buffers are dense arrays of `arrays`' library, aligned to their element only, or None.
+    `arrays` is an `Arrays`. Buffers are its dense arrays, aligned to their element only, or None.
 
     Masked elements may hold NaN in any input. They enter no sum and get 0 in every output.
     Where variance + eps is 0, rstd counts as 0.
     """
 
-    def forward(self, arrays: Arrays, buffers: Any, seed: int) -> None:
+    def forward(self, arrays: Any, buffers: Any, seed: int) -> None:
         """`buffers` are `operands.ForwardBuffers`."""
 
-    def backward(self, arrays: Arrays, buffers: Any, seed: int) -> None:
+    def backward(self, arrays: Any, buffers: Any, seed: int) -> None:
         """`buffers` are `operands.BackwardBuffers`."""

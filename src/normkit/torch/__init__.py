@@ -30,3 +30,7 @@ __all__ = [
     "functional",
     "report",
 ]
+
+# Pickles name a class by its module, and only public names stay where they are.
+for _name in set(__all__) - {"functional"}:
+    globals()[_name].__module__ = __name__

@@ -40,7 +40,8 @@ def convert(model: Model) -> Model:
     and so are optimizers and checkpoints. A subclass with its own `forward` is left alone: `report`
     tells which layers were.
     """
-    for layer in _layers(model).values():
+    is_blank = isinstance(model, nn.Module) and not vars(model)  # from a pickle: see `_Blank`
+    for layer in [model] if is_blank else _layers(model).values():
         if not isinstance(layer, NormkitLayer) and _obstacle(layer) is None:
             kind: type = type(layer)
             layer.__class__ = _converted(kind)
@@ -97,11 +98,25 @@ def _converted(kind: type) -> type:
     ours = _OURS[_original(kind)]  # type: ignore[index]
 
     def reduce(layer: nn.Module, protocol: int) -> tuple[Any, ...]:
-        return _blank, (kind,), layer.__getstate__()  # pickle cannot find this class by name
+        return convert, (_Blank(kind),), layer.__getstate__()
 
     members = {"forward": ours.forward, "__reduce_ex__": reduce, "__module__": kind.__module__}  # type: ignore[attr-defined]
     return type(kind.__name__, (kind, ours), members)
 
 
+class _Blank:
+    """Unpickles as an instance without state, which `convert` then gives its class.
+
+    Pickle cannot find a converted subclass by name, and this way needs no private one.
+    """
+
+    def __init__(self, kind: type) -> None:
+        self._kind = kind
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return object.__new__, (self._kind,)
+
+
 def _blank(kind: type) -> Any:
+    """Pickles of format 1 name this function."""
     return object.__new__(_converted(kind))

@@ -1,6 +1,7 @@
 """PyTorch's norm layers with another `forward`, which also takes a mask.
 
 `convert` changes only a layer's class, so these must work with no state beyond PyTorch's.
+Pickles of format 1 name this module.
 """
 
 from __future__ import annotations

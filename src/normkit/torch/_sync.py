@@ -1,4 +1,7 @@
-"""Batch norm of a batch that is spread over processes, with one collective each way."""
+"""Batch norm of a batch that is spread over processes, with one collective each way.
+
+Pickles of format 1 name this module.
+"""
 
 from __future__ import annotations
 
@@ -60,7 +63,7 @@ class SyncBatchNorm(BatchNormLayer):
             self.register_parameter("bias", None)
         self.process_group = process_group
 
-    _check_input_dim: Any = nn.SyncBatchNorm._check_input_dim
+    _check_input_dim = vars(nn.SyncBatchNorm)["_check_input_dim"]
     _check_non_zero_input_channels = nn.SyncBatchNorm._check_non_zero_input_channels
 
     def forward(self, input: Tensor, mask: Tensor | None = None) -> Tensor:
