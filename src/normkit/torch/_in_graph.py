@@ -2,9 +2,9 @@
 
 import torch
 
-from normkit.torch import _running, _traced
+from normkit.torch import _traced
 
 forward = torch.compiler.allow_in_graph(_traced.forward)
 backward = torch.compiler.allow_in_graph(_traced.backward)
 moments = torch.compiler.allow_in_graph(_traced.moments)
-update = torch.compiler.allow_in_graph(_running.update)
+update = torch.compiler.allow_in_graph(_traced.update)

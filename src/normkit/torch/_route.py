@@ -22,8 +22,7 @@ from normkit.torch import _eager, _traced
 from normkit.torch._context import direct, needs_graph, watched
 from normkit.torch._dropout import draw_seed
 from normkit.torch._operators import differentiates
-from normkit.torch._running import unpack
-from normkit.torch._tensors import ARRAYS, misaligned, number
+from normkit.torch._tensors import ARRAYS, misaligned, number, unpack
 
 _TAPED_BESIDE_X = tuple(name for name in names(TAPED) if name != "x")
 _taped_beside_x = attrgetter(*_TAPED_BESIDE_X)

@@ -11,12 +11,11 @@ from torch.compiler import is_dynamo_compiling
 from normkit._calls.operation import prepare
 from normkit._calls.running import tracking, updater
 from normkit._core.operands import PLACES
-from normkit._math.moments import Moments
-from normkit._math.running import advance, over_examples
 from normkit._native.memo import Memo
 from normkit.torch._context import direct, needs_graph, watched
 from normkit.torch._eager import differentiable
-from normkit.torch._tensors import ARRAYS, NUMPY_DTYPES, check_tensor
+from normkit.torch._tensors import ARRAYS, NUMPY_DTYPES
+from normkit.torch._traced import update
 
 
 class Running(NamedTuple):
@@ -85,26 +84,3 @@ _UPDATES = Memo(_update_unwatched)
 
 def _on(device: torch.device, buffer: Tensor | None) -> bool:
     return buffer is None or (buffer.device == device and buffer.dtype in NUMPY_DTYPES)
-
-
-@torch.no_grad()
-def update(fields: Tensor, mean: Any, var: Any, batches: Any, momentum: Any) -> None:
-    """`track` in PyTorch's own operations."""
-    for name, buffer in (("running_mean", mean), ("running_var", var)):
-        check_tensor(name, buffer, None if getattr(buffer, "is_mps", False) else fields.device)
-        if not buffer.is_floating_point():
-            raise TypeError(f"{name} has dtype {buffer.dtype}: expected floats, which it will hold")
-    moments, of_batch = unpack(fields), fields.ndim == 2
-    if not of_batch:
-        moments = over_examples(moments, unbiased=True)
-    buffers = mean, var, batches
-    mean, var, batches = (b if b is None else b.to(fields.device) for b in buffers)
-    values = advance(mean, var, batches, moments, momentum, unbiased=of_batch)
-    for buffer, value in zip(buffers, values, strict=True):
-        if buffer is not None:
-            buffer.copy_(value)
-
-
-def unpack(fields: Tensor) -> Moments:
-    count, mean, mean_rest, var = fields.unbind()
-    return Moments(count.long(), mean, var, mean_rest)

@@ -26,8 +26,8 @@ from normkit.torch._modules import (
     BatchNormLayer,
     named_layers,
 )
-from normkit.torch._running import track, unpack
-from normkit.torch._tensors import ARRAYS, number
+from normkit.torch._running import track
+from normkit.torch._tensors import ARRAYS, number, unpack
 
 _PLAIN = (
     *(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm),

@@ -17,6 +17,7 @@ from normkit._core.options import Options
 from normkit._core.plan import Plan, make_plan
 from normkit._cpu.runtime.kernels import CpuKernels
 from normkit._math.masks import validated
+from normkit._math.moments import Moments
 from normkit._native.memo import key_function
 from normkit._native.views import admit_tensors
 from normkit.torch import _recycling
@@ -80,6 +81,12 @@ def plan_of(options: Options, inputs: Any) -> Plan:
         if value is not None:
             check_tensor(name, value, inputs.x.device)
     return make_plan(options, Inputs(*(t if t is None else form_of(t) for t in inputs)))
+
+
+def unpack(fields: Tensor) -> Moments:
+    """From the array that kernels write."""
+    count, mean, mean_rest, var = fields.unbind()
+    return Moments(count.long(), mean, var, mean_rest)
 
 
 class TensorArrays(Arrays):

@@ -15,9 +15,10 @@ from normkit._core import checks
 from normkit._core.operands import Inputs
 from normkit._core.options import Options
 from normkit._core.plan import Plan
+from normkit._math.running import advance, over_examples
 from normkit.torch import _context, _formulas, _operators, _transforms
 from normkit.torch._dropout import draw_seed
-from normkit.torch._tensors import check_tensor, form_of, has_kernels, plan_of
+from normkit.torch._tensors import check_tensor, form_of, has_kernels, plan_of, unpack
 
 
 def forward(options: Any, inputs: Any, out: Any, seed: Any, keep: bool) -> Any:
@@ -66,6 +67,24 @@ def moments(options: Any, inputs: Any, total: Any) -> Tensor:
     inputs = Inputs(*inputs)
     x = inputs.x if total is None else total
     return _formulas.moments(_plan(options, inputs), inputs._replace(x=x.detach()))
+
+
+@torch.no_grad()
+def update(fields: Tensor, mean: Any, var: Any, batches: Any, momentum: Any) -> None:
+    """Moves running statistics on, in PyTorch's own operations."""
+    for name, buffer in (("running_mean", mean), ("running_var", var)):
+        check_tensor(name, buffer, None if getattr(buffer, "is_mps", False) else fields.device)
+        if not buffer.is_floating_point():
+            raise TypeError(f"{name} has dtype {buffer.dtype}: expected floats, which it will hold")
+    moments, of_batch = unpack(fields), fields.ndim == 2
+    if not of_batch:
+        moments = over_examples(moments, unbiased=True)
+    buffers = mean, var, batches
+    mean, var, batches = (b if b is None else b.to(fields.device) for b in buffers)
+    values = advance(mean, var, batches, moments, momentum, unbiased=of_batch)
+    for buffer, value in zip(buffers, values, strict=True):
+        if buffer is not None:
+            buffer.copy_(value)
 
 
 def refuse_graph(out: Any, inputs: tuple[Any, ...]) -> None:
