@@ -49,7 +49,8 @@ def test_arrays_that_come_back_in_another_form_are_converted():
     case = draw(call("layer", 9, 37))
     _, saved = nk.layer_norm_forward(case.x, case.weight)
     expected = nk.backward(case.dy, saved)
-    saved.weight, saved.stats = case.weight.astype(np.float64), np.asfortranarray(saved.stats)
+    weight, stats = case.weight.astype(np.float64), np.asfortranarray(saved.arrays.stats)
+    saved.arrays = saved.arrays._replace(weight=weight, stats=stats)
     np.testing.assert_equal(nk.backward(case.dy, saved), expected)
 
 
@@ -59,6 +60,7 @@ def test_arrays_that_come_back_as_memory_maps(tmp_path):
     _, saved = nk.layer_norm_forward(case.x, case.weight)
     expected = nk.backward(case.dy, saved)
     for name in ("x", "weight", "stats"):
-        np.save(tmp_path / name, getattr(saved, name))
-        setattr(saved, name, np.load(tmp_path / f"{name}.npy", mmap_mode="r"))
+        np.save(tmp_path / name, getattr(saved.arrays, name))
+        mapped = np.load(tmp_path / f"{name}.npy", mmap_mode="r")
+        saved.arrays = saved.arrays._replace(**{name: mapped})
     np.testing.assert_equal(nk.backward(case.dy, saved), expected)

@@ -109,7 +109,7 @@ def test_scratch_memory_is_small_and_nothing_is_copied(shaped, layout, dtype):
 
     def both():
         y, saved = forward(case.x, weight=case.weight, bias=case.bias, **case.options)
-        return y, saved.stats, nk.backward(y, saved).x
+        return y, saved.arrays.stats, nk.backward(y, saved).x
 
     both()
     nk.release_memory()

@@ -46,8 +46,8 @@ def test_a_batch_spread_over_processes(staging):
     inputs = Inputs(*(None if array is None else staging.upload(array) for array in given))
     _, saved = run(staging, Options("batch_norm", 1, 1e-5), inputs, None, None, True)
     half = staging.upload(case.dy[:3])
-    dx = saved.operation.backward(saved, half, means=means, wanted=("x",)).x
-    dbias = saved.operation.backward(saved, half, wanted=("bias",)).bias
+    dx = saved.operation.backward(saved.arrays, half, means=means, wanted=("x",)).x
+    dbias = saved.operation.backward(saved.arrays, half, wanted=("bias",)).bias
 
     whole = case.expected()["dx"]
     expected = {

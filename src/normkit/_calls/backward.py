@@ -32,6 +32,8 @@ Wanted: TypeAlias = tuple[str, ...] | None
 
 _TITLES = {name: f"the saved {name}" for name in names(SAVED)} | {"stats": "the saved statistics"}
 _LIKE_X = tuple(each for each in UPSTREAM + SAVED if each.role is Role.DATA)
+_EVERY = names(DIFFERENTIABLE)
+_SAVED_PARAMETERS = names(SAVED, Role.PARAMETER)
 _PARAMETERS = frozenset(names(DIFFERENTIABLE, Role.PARAMETER))
 
 
@@ -74,7 +76,7 @@ class Backward:
             for name, array, own in zip(forms._fields, p.arrays, forms, strict=True)
         }
 
-        made = set(names(DIFFERENTIABLE) if wanted is None else wanted)
+        made = set(_EVERY if wanted is None else wanted)
         if made & _PARAMETERS:  # kernels sum all of them or none
             made |= _PARAMETERS
         twins = not plan.problem.dropout and plan.gradients.residual == plan.gradients.x
@@ -114,7 +116,7 @@ class Backward:
     def _needed(self, forms: Any) -> dict[str, Any]:
         """The forms that the smaller saved arrays had in forward. Their shapes must be the same."""
         plan = self._plan
-        before = {name: getattr(plan.forms, name) for name in names(SAVED, Role.PARAMETER)}
+        before = {name: getattr(plan.forms, name) for name in _SAVED_PARAMETERS}
         before |= {"stats": plan.stats, "mask": plan.mask}
         if 0 in plan.y.shape:
             return before

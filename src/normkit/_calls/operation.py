@@ -10,13 +10,13 @@ import numpy as np
 
 from normkit._calls.backward import Backward, Wanted
 from normkit._calls.out import Outs
-from normkit._calls.saved import Gradients, Saved, saved_of
+from normkit._calls.saved import Gradients, Saved, saved_inputs_of
 from normkit._calls.steps import Stage, Steps
 from normkit._core import checks
 from normkit._core.arrays import Arrays
 from normkit._core.backend import Array, Rule
 from normkit._core.layout import dense, memory_order
-from normkit._core.operands import INPUTS, SAVED, ForwardBuffers, Inputs, names
+from normkit._core.operands import INPUTS, ForwardBuffers, Inputs, SavedArrays
 from normkit._core.options import Options
 from normkit._core.plan import Plan, make_plan
 from normkit._math.moments import FIELDS, Moments
@@ -29,7 +29,7 @@ def prepare(arrays: Arrays, options: tuple[Any, ...], inputs: Any) -> tuple[Oper
 
     Both tuples may be bare. Inputs that come with names are returned with names.
     """
-    key = key_function()(*options, (), None) or Options(*options).plain()
+    key = key_function()(tuple(options), (), None) or Options(*options).plain()
     operation = arrays.prepared.get((key, arrays.fingerprint(inputs)))
     if operation is not None:
         return operation, inputs
@@ -128,9 +128,10 @@ class Operation:
         result = y if total is None else (y, total)
         if not keep:
             return p.returning(result)
-        own = inputs._asdict() | {"x": inputs.x if total is None else total, "stats": stats}
-        kept = {name: own[name] for name in names(SAVED)}
-        saved = p.instance(Saved, operation=self, fields=fields, seed=seed, **kept)
+        kept = SavedArrays(*saved_inputs_of(inputs), stats)
+        if total is not None:
+            kept = kept._replace(x=total)
+        saved = p.instance(Saved, operation=self, arrays=kept, fields=fields, seed=seed)
         return p.returning((result, saved))
 
     def _moments_program(self) -> Compiled:
@@ -150,8 +151,8 @@ class Operation:
         seed: int = 0,
         wanted: Wanted = None,
     ) -> Gradients:
-        """`saved` is a `Saved` or `SavedArrays`."""
-        return self.gradients.call(wanted, False, (dy, dtotal, means, *saved_of(saved)), seed)
+        """`saved` are the `SavedArrays`."""
+        return self.gradients.call(wanted, False, (dy, dtotal, means, *saved), seed)
 
     def measure(self, x: Array, mask: Array) -> Moments:
         """The moments behind this plan's statistics, by a pass of their own."""

@@ -4,11 +4,11 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 from normkit._core.backend import Array
-from normkit._core.operands import DIFFERENTIABLE, SAVED, names
+from normkit._core.operands import DIFFERENTIABLE, INPUTS, names
 from normkit._math.moments import Moments
 
-# These take any object with such attributes, and give a tuple in the table's order.
-saved_of = attrgetter(*names(SAVED))
+# These take `Inputs`, or anything with their names, and give a tuple in the table's order.
+saved_inputs_of = attrgetter(*names(each for each in INPUTS if each.saved))
 differentiable_of = attrgetter(*names(DIFFERENTIABLE))
 
 
@@ -27,17 +27,14 @@ class Saved:
     Do not change the inputs in place before calling `backward`.
     """
 
-    # Forward programs fill these. After a fused add, x is the total.
-    __slots__ = (*names(SAVED), "operation", "fields", "seed")
-    x: Array
-    mask: Array
-    stats: Array
-    operation: Any
+    __slots__ = ("arrays", "fields", "operation", "seed")  # a forward program fills them
+    arrays: Any  # `SavedArrays`. After a fused add, their x is the total.
     fields: Array  # of the moments, or None
+    operation: Any
     seed: int
 
     def backward(self, dy: Any, dtotal: Any) -> Gradients:
-        given = (dy, dtotal, None) + saved_of(self)  # noqa: RUF005  (unpacking builds a list first)
+        given = (dy, dtotal, None) + self.arrays  # noqa: RUF005  (unpacking builds a list first)
         return self.operation.gradients.call(None, False, given, self.seed)
 
     @property
@@ -47,5 +44,5 @@ class Saved:
         Batch and instance norm have them at hand. The other norms compute them when asked.
         """
         if self.fields is None:
-            return self.operation.measure(self.x, self.mask)
+            return self.operation.measure(self.arrays.x, self.arrays.mask)
         return self.operation.unpack_moments(self.fields)

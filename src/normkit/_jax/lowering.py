@@ -125,7 +125,7 @@ def forward(plan: Plan, arrays: dict[str, Any], wanted: dict[str, Any]) -> dict[
             result = operation.forward(inputs, None, 0, "stats" in wanted)
             result, saved = result if "stats" in wanted else (result, None)
             results["y"], results["total"] = result if plan.problem.add else (result, None)
-            results["stats"] = saved and saved.stats
+            results["stats"] = saved and saved.arrays.stats
             results = {name: slot.read() for name, slot in results.items() if slot}
         if "count" in wanted:
             moments = saved.moments if "y" in wanted else operation.forward(inputs)

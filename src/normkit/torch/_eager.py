@@ -9,7 +9,7 @@ import torch
 from torch import is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
-from normkit._calls.saved import differentiable_of, saved_of
+from normkit._calls.saved import differentiable_of
 from normkit._core.operands import DIFFERENTIABLE, INPUTS, SAVED, Inputs, SavedArrays, names
 from normkit._native.memo import MOST_CACHED
 from normkit._native.program import Compiled, Program
@@ -32,7 +32,7 @@ class NormkitNorm(torch.autograd.Function):
             # Running statistics move on before backward, and PyTorch counts that as no change.
             given = {"mean": inputs.mean.clone(), "var": inputs.var.clone()}
         ctx.rest = saved.operation, inputs.mask, saved.seed, given
-        ctx.save_for_backward(*saved_of(saved))
+        ctx.save_for_backward(*saved.arrays)
         if inputs.residual is not None:
             ctx.set_materialize_grads(False)
         return result

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from normkit._calls.operation import prepare
-from normkit._calls.saved import differentiable_of
+from normkit._calls.saved import differentiable_of, saved_inputs_of
 from normkit._core.backend import MOMENT_FIELDS, STATS_FIELDS, DeviceSeed
 from normkit._core.layout import dense, fits, memory_order
 from normkit._core.operands import (
@@ -27,12 +27,12 @@ from normkit._core.operands import (
     SavedArrays,
     names,
 )
-from normkit._core.options import NORMS, Norm
+from normkit._core.options import Norm
 from normkit._core.plan import Plan
 from normkit._math.moments import fields_of
 from normkit.torch import _context, _formulas
 from normkit.torch._dropout import seed_tensor
-from normkit.torch._schema import NAMES, SCHEMAS, Arguments, packed, unpacked
+from normkit.torch._schema import NAMES, SCHEMAS, packed, tensors_in, unpacked
 from normkit.torch._tensors import ARRAYS, NUMPY_DTYPES, TORCH_DTYPES, plan_of
 
 _library = torch.library.Library("normkit", "DEF")
@@ -44,7 +44,6 @@ _NORM, _NORM_BACKWARD = torch.ops.normkit.norm.default, torch.ops.normkit.norm_b
 _NOT_KEPT = tuple(each.name for each in INPUTS if each.role is Role.DATA and not each.saved)
 _LIKE_X = names(INPUTS, Role.DATA)
 _IS_PARAMETER = tuple(each.role is Role.PARAMETER for each in DIFFERENTIABLE)
-_saved_inputs_of = attrgetter(*names(each for each in INPUTS if each.saved))
 _taped_of = attrgetter(*names(TAPED))
 
 
@@ -122,7 +121,7 @@ def _run_forward(*arguments: Any) -> tuple[Tensor, ...]:
         return _present(x, Results(moments=torch.stack(fields_of(operation.forward(inputs)))))
     result, saved = operation.forward(inputs, None, _seed(seed, x), True)
     y, total = result if operation.plan.problem.add else (result, None)
-    stats = saved.stats if x.numel() else _new_stats(operation.plan, x)
+    stats = saved.arrays.stats if x.numel() else _new_stats(operation.plan, x)
     fields = None if saved.fields is None else saved.fields.contiguous()
     return _present(x, (y, total, stats, fields))
 
@@ -161,7 +160,7 @@ def _run_backward(dy: Tensor, dtotal: Any, stats: Tensor, order: Any, *arguments
     if (stats.shape, stats.dtype, stats.device) != expected:
         raise ValueError("stats are not those that normkit::norm returned for these arguments")
     inputs = tape_of(inputs, inputs.residual)
-    saved = SavedArrays(*_saved_inputs_of(inputs), stats.contiguous())
+    saved = SavedArrays(*saved_inputs_of(inputs), stats.contiguous())
     gradients = differentiable_of(operation.backward(saved, dy, dtotal, seed=_seed(seed, x)))
     both = zip(gradients, _IS_PARAMETER, strict=True)
     return _present(x, [g.contiguous() if small and g is not None else g for g, small in both])
@@ -213,15 +212,16 @@ def differentiates(norm: Norm, inputs: Any) -> bool:
 
 def _forward_under_autograd(*arguments: Any) -> Any:
     """`register_autograd` would give forward mode a derivative of 0, and no error."""
-    named = Arguments(*arguments)
-    if _context.transformed() or not differentiates(NORMS[named.name], named):
+    graph, transformed = _context.needs_graph(*tensors_in(arguments)), _context.transformed()
+    if not (graph or transformed):
+        return _below_autograd(_NORM, arguments)
+    options, inputs, _ = unpacked(arguments)
+    if transformed or not differentiates(options.norm, inputs):
         raise NotImplementedError(
             "normkit::norm, as in an exported program, has only reverse-mode derivatives of y and "
             "the total. Call normkit's functions or modules for the others and for torch.func."
         )
-    if _context.needs_graph(*arguments):
-        return NormkitOperator.apply(*arguments)
-    return _below_autograd(_NORM, arguments)
+    return NormkitOperator.apply(*arguments)
 
 
 def _backward_under_autograd(*arguments: Any) -> Any:

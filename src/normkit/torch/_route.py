@@ -52,12 +52,11 @@ def _unwatched(*arguments: Any) -> Any:
     if is_dynamo_compiling() or not direct(inputs) or (arrays := ARRAYS[inputs.x.device]) is None:
         return _watched(options, inputs, out, seed, keep)
     operation, accepted = prepare(arrays, options, inputs)
-    graph = needs_graph(*inputs)
-    if graph and not differentiates(options.norm, inputs):
-        return _watched(options, inputs, out, seed, keep)
-
     draws = seed is None and operation.plan.problem.dropout > 0
     if out is None:
+        graph = needs_graph(*inputs)
+        if graph and not differentiates(options.norm, inputs):
+            return _watched(options, inputs, out, seed, keep)
         program = operation.program(keep or graph, draws or seed is not None)
         if graph:
             program = _eager.differentiable(program, keep)
@@ -97,8 +96,9 @@ def _into(operation: Operation, accepted: Any, out: Any, keep: bool, _: Any, see
 
 def _keeping(program: Compiled, options: Options, inputs: Any, seed: Any) -> Any:
     result, saved = program(inputs, seed)
-    total = None if inputs.residual is None else saved.x
-    return result, SavedTensors(options, inputs, total, saved.stats, saved.fields, seed, saved)
+    kept = saved.arrays
+    total = None if inputs.residual is None else kept.x
+    return result, SavedTensors(options, inputs, total, kept.stats, saved.fields, seed, saved)
 
 
 def _drawing(

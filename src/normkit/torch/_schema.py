@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from operator import attrgetter
+from operator import itemgetter
 from typing import Any
 
-from normkit._core.operands import GRADIENTS, INPUTS, RESULTS, Inputs, named_tuple, names
+from normkit._core.operands import GRADIENTS, INPUTS, RESULTS, Inputs, names
 from normkit._core.options import NORMS, Options
 
 # Stored programs pass these, so none may change or move. Whatever is added needs a default.
@@ -37,9 +37,10 @@ SCHEMAS = (
     _schema("norm_backward", _UPSTREAM + _ARGUMENTS, GRADIENTS),
 )
 
-# PyTorch leaves out the last arguments where they have their defaults.
-Arguments = named_tuple("Arguments", (), *NAMES, *_UNEXPOSED)
-_inputs_of = attrgetter(*names(INPUTS))
+_PLACES = {name: place for place, name in enumerate(NAMES + _UNEXPOSED)}
+_ABSENT = (None,) * len(_PLACES)  # PyTorch leaves out the last arguments if they are None
+_inputs_of = itemgetter(*map(_PLACES.get, names(INPUTS)))
+_others_of = itemgetter(*map(_PLACES.get, ("seed", "name", "axes", "eps", "groups", "dropout")))
 
 
 def packed(options: Options, inputs: Any, seed: Any) -> tuple[Any, ...]:
@@ -49,8 +50,13 @@ def packed(options: Options, inputs: Any, seed: Any) -> tuple[Any, ...]:
     return tuple([named[name] for name in NAMES])
 
 
+def tensors_in(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """In the order of `Inputs`."""
+    return _inputs_of(arguments + _ABSENT)
+
+
 def unpacked(arguments: tuple[Any, ...]) -> tuple[Options, Any, Any]:
     """The options, the `Inputs` and the seed."""
-    a = Arguments(*arguments)
-    axis = a.axes[0] if NORMS[a.name].over_channels else tuple(a.axes)
-    return Options(a.name, axis, a.eps, a.groups, a.dropout), Inputs._make(_inputs_of(a)), a.seed
+    seed, name, axes, eps, groups, dropout = _others_of(arguments)
+    axis = axes[0] if NORMS[name].over_channels else tuple(axes)
+    return Options(name, axis, eps, groups, dropout), Inputs._make(tensors_in(arguments)), seed

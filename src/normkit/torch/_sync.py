@@ -139,7 +139,7 @@ class NormkitSyncBatchNorm(torch.autograd.Function):
         y, saved = operation.forward(inputs, None, None, True)
 
         ctx.rest = operation, mask, group
-        ctx.save_for_backward(x, wide_weight, saved.stats, fields, weight, mask)
+        ctx.save_for_backward(x, wide_weight, saved.arrays.stats, fields, weight, mask)
         ctx.mark_non_differentiable(fields)
         return y, fields
 
