@@ -205,6 +205,22 @@ def test_derivatives_of_any_mode_and_order(call, modes):
             assert_allclose(below(0.0), slope, rtol=1e-6)
 
 
+@pytest.mark.parametrize("norm", [nk.layer_norm, nk.rms_norm])
+def test_forward_mode_near_the_largest_float(norm):
+    """XLA divides by multiplying with the reciprocal, which for such an x would be flushed to 0."""
+    x, t = jnp.array([[3.0, -2.5, 1, 0.5], [1, -2, 4, 0.25]])
+    _, expected = jax.jvp(partial(norm, eps=0), (x,), (t,))
+    _, tangent = jax.jit(lambda x, t: jax.jvp(norm, (x,), (t,)))(x * 2.0**126, t * 2.0**120)
+    assert_allclose(tangent * 2**6, expected, rtol=0, atol=2e-6)
+
+
+@pytest.mark.parametrize("scale", [0, 1e-37, 1e38])
+def test_the_mean_has_its_derivative_at_any_spread(scale):
+    x = jnp.array([3.0, -2.5, 1, 0.5]) * scale
+    _, tangent = jax.jvp(lambda x: nk.moments(x, 0).mean, (x,), (jnp.array([10.0, 20, 30, 60]),))
+    assert tangent == 30
+
+
 def test_jacobians_agree_on_hard_rows():
     x = jnp.array([[5000, 5000.5, 5001, 5002], [1e20, -2e20, 3e20, 5e19], [7, 7, 7, 7]])
     for row in x:
