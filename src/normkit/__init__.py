@@ -2,6 +2,7 @@
 
 from normkit import _njit as _njit  # teaches Numba to compile calls of the norms
 from normkit._calls.saved import Gradients, Saved
+from normkit._cpu.runtime import controller as _controller  # noqa: F401
 from normkit._cpu.runtime.buffers import release_memory
 from normkit._cpu.runtime.threads import get_num_threads, set_num_threads
 from normkit._math.moments import Moments

@@ -16,6 +16,7 @@ import numpy as np
 
 import normkit as nk
 from normkit._cache.store import writable_folder
+from normkit._cpu.runtime.threads import describe_threads
 from normkit._cpu.simd.machine import LANES
 from normkit._native import shortcut
 
@@ -55,6 +56,7 @@ def read_arguments() -> argparse.Namespace:
   NUMBA_CACHE_DIR     the folder for compiled kernels; it may be read-only once it is filled
   NUMBA_CPU_NAME      with NUMBA_CPU_FEATURES, the processor to compile for, if not this one
   NUMBA_NUM_THREADS   the most threads to use
+  OMP_NUM_THREADS     the threads to use unless the program sets another cap
   NORMKIT_SHORTCUT=0  make calls take the plain Python route
 
 To fill the cache, as for a container image, run your own program once on its usual inputs.""",
@@ -73,7 +75,7 @@ def main() -> None:
     libraries = ", ".join(f"{name} {version(name)}" for name in ("numba", "numpy", "ml_dtypes"))
     found = [name for name in ("torch", "jax", "cupy") if find_spec(name)]
     print(f"normkit {nk.__version__} on Python {platform.python_version()}, {libraries}")
-    print(f"CPU:  {nk.get_num_threads()} threads, vectors of {LANES} float32 values")
+    print(f"CPU:  {describe_threads()}; vectors of {LANES} float32 values")
     if reason := shortcut.why_off():
         print(f"      Calls take the plain Python route, as {reason}")
     print(f"CUDA: {gpu_status()}")

@@ -2,13 +2,17 @@
 
 import contextlib
 import ctypes
+import ctypes.util
 import multiprocessing
 import os
 import signal
 import sys
+import tempfile
 import threading
 import time
+import traceback
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from pathlib import Path
 
 import numba
 import numpy as np
@@ -166,21 +170,150 @@ def beside_pytorch():
 
 
 def on_tbb_and_then_beside_pytorch():
-    import normkit as nk
-    from normkit._cpu.runtime.team import numba_team
-    from normkit._cpu.runtime.threads import THREADS
-
+    numba.get_num_threads()
     expected = normalize()
-    assert numba.threading_layer() == "tbb"
-    assert THREADS.team() == numba_team().address
+    assert threads_used() == "2 threads of Numba's tbb layer"
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
         assert pool.submit(own_kernel_in_a_worker, 0).result() == 1000
         assert pool.submit(normalize).result() == expected
 
     import torch
 
+    import normkit as nk
+
     assert nk.layer_norm(torch.from_numpy(X)).numpy()[::7, ::7].tobytes() == expected
-    assert THREADS.team() not in (0, numba_team().address)
+    assert threads_used() == "2 threads of GNU OpenMP"
+
+
+def threads_used():
+    from normkit._cpu.runtime.threads import describe_threads
+
+    return describe_threads()
+
+
+def fork_and_wait(child=lambda: None):
+    """Without multiprocessing, which would let the child know that it is one."""
+    if (pid := os.fork()) == 0:
+        signal.alarm(60)
+        try:
+            child()
+            os._exit(0)
+        finally:
+            traceback.print_exc()
+            os._exit(1)
+    assert os.waitpid(pid, 0)[1] == 0
+
+
+def items_by_thread():
+    """Runs two items on the team, each of which waits for the other. Gives their threads."""
+    from normkit._cpu.kernels.job import HEAD
+    from normkit._cpu.runtime.threads import THREADS
+
+    both, seen, word = threading.Barrier(2, timeout=30), [], ctypes.c_int64
+    kind = ctypes.CFUNCTYPE(None, *[word] * 4)
+
+    @kind
+    def task(arguments, first, last, thread):
+        for _ in range(first, last):
+            both.wait()
+            seen.append(threading.get_native_id())
+
+    job = (word * len(HEAD))()
+    job[HEAD["cap"]] = 2
+    arguments = word(ctypes.addressof(job))
+    kind(THREADS.team())(
+        ctypes.cast(task, ctypes.c_void_p).value, ctypes.addressof(arguments), 2, 2
+    )
+    return set(seen)
+
+
+def in_a_slim_container():
+    """Numba finds neither OpenMP nor TBB, as on macOS."""
+    sys.modules["numba.np.ufunc.omppool"] = sys.modules["numba.np.ufunc.tbbpool"] = None
+    environment = dict(os.environ)
+    import normkit as nk
+
+    assert os.environ == environment
+    expected = normalize()
+    assert threads_used() == "2 threads of normkit's own pool"
+    time.sleep(0.05)  # its thread falls asleep
+    helpers = items_by_thread() - {threading.get_native_id()}
+    assert len(helpers) == 1
+
+    def child():
+        assert (nk.get_num_threads(), normalize()) == (1, expected)
+        assert threads_used() == "1 thread, as this process is a fork"
+        fork_and_wait()
+
+    fork_and_wait(child)
+    assert not helpers & set(map(int, os.listdir("/proc/self/task")))  # or Python 3.12 warns
+    assert len(items_by_thread()) == 2
+
+    users_own_kernel(X)
+    assert numba.threading_layer() == "workqueue"
+    with ThreadPoolExecutor(4) as threads:
+        own = threads.submit(lambda: [users_own_kernel(X) for _ in range(10)])
+        results = threads.map(normalize, range(100))
+        for _ in range(3):
+            fork_and_wait()
+        assert set(results) == {expected}
+        own.result()
+
+    import torch
+
+    assert nk.layer_norm(torch.from_numpy(X)).numpy()[::7, ::7].tobytes() == expected
+    assert threads_used() == "2 threads of GNU OpenMP"
+
+
+def a_thread_forks():
+    """As a pool's does to replace a worker. Numba's TBB layer would print a warning."""
+    normalize()
+    with tempfile.TemporaryFile() as errors, ThreadPoolExecutor(1) as threads:
+        before = os.dup(2)
+        os.dup2(errors.fileno(), 2)
+        threads.submit(fork_and_wait).result()
+        os.dup2(before, 2)
+        assert os.fstat(errors.fileno()).st_size == 0
+
+
+def a_fork_that_the_system_hides():
+    """gVisor's process flags are always 0. The parent's OpenMP threads are gone in the child."""
+    read = Path.read_bytes
+    Path.read_bytes = lambda path: b"1 (a) R 0 0 0 0 0 0" if path.name == "stat" else read(path)
+    runtime = ctypes.CDLL("libgomp.so.1", ctypes.RTLD_GLOBAL)  # as PyTorch loads and uses it
+    runtime.GOMP_parallel(ctypes.CDLL(None).getpid, None, 2, 0)
+
+    def child():
+        normalize()
+        assert len(items_by_thread()) == 2
+
+    fork_and_wait(child)
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert pool.apply(threads_used) == "1 thread, as this process is a fork"
+
+
+def on_a_layer_that_is_not_gnus():
+    """Starting that layer overwrites OpenMP's thread count, which is also PyTorch's."""
+    from numba.np.ufunc import omppool
+
+    omppool.openmp_vendor, sys.modules["torch"] = "Intel", None
+    runtime = ctypes.CDLL(omppool.__file__)
+    runtime.omp_set_num_threads(5)
+    nesting = runtime.omp_get_max_active_levels()
+    normalize()
+    assert threads_used() == "2 threads of Numba's omp layer"
+    assert (runtime.omp_get_max_threads(), runtime.omp_get_max_active_levels()) == (5, nesting)
+
+
+def on_llvms_runtime():
+    runtime = ctypes.CDLL(ctypes.util.find_library("omp"), ctypes.RTLD_GLOBAL)
+    runtime.omp_set_num_threads(5)
+    expected = normalize()
+    assert threads_used() == "2 threads of LLVM's or Intel's OpenMP"
+    assert len(items_by_thread()) == 2
+    assert runtime.omp_get_max_threads() == 5
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert pool.apply(normalize) == expected
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import os
 import platform
 import subprocess
 import sys
+from ctypes.util import find_library
 from pathlib import Path
 
 import pytest
@@ -37,6 +38,12 @@ def python(*arguments, **environment):
         ("workers_with_parallel_code", "omp"),
         ("thread_cap", "omp"),
         ("thread_cap_on_numbas_layer", "omp"),
+        ("thread_cap", "workqueue"),
+        ("in_a_slim_container", "default"),
+        ("a_thread_forks", "default"),
+        ("a_fork_that_the_system_hides", "default"),
+        ("on_a_layer_that_is_not_gnus", "omp"),
+        ("on_llvms_runtime", "default"),
         ("interrupts", "omp"),
         ("at_the_recursion_limit", "omp"),
     ],
@@ -44,6 +51,8 @@ def python(*arguments, **environment):
 def test_scenario(scenario, layer):
     if layer == "tbb" and os.uname().machine != "x86_64":
         pytest.skip("the tbb package is for x86-64")
+    if scenario == "on_llvms_runtime" and not find_library("omp"):
+        pytest.skip("LLVM's OpenMP runtime is not installed")
     script = Path(__file__).with_name("scenarios.py")
     threads = "8" if scenario.startswith("thread_cap") else "2"
     output = python(script, scenario, NUMBA_THREADING_LAYER=layer, NUMBA_NUM_THREADS=threads)

@@ -1,5 +1,8 @@
 """The job and the rescue follow the table of operands, so that a new operand cannot be left out."""
 
+import ctypes
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -7,9 +10,9 @@ from normkit._arrays.host import HOST
 from normkit._core import operands
 from normkit._core.backend import FLOAT32, Layout, Problem
 from normkit._core.operands import BACKWARD, GRADIENTS, UPSTREAM, Role
+from normkit._cpu.kernels.job import HEAD
 from normkit._cpu.kernels.passes import TINY
-from normkit._cpu.runtime.kernels import CpuKernels
-from normkit._cpu.runtime.rescue import rescue
+from normkit._cpu.runtime.kernels import CpuKernels, Pass
 from tests.cpu.test_host import python
 
 PROBLEM = Problem(Layout(2, 1, 1, 37, 1), FLOAT32, FLOAT32, FLOAT32, FLOAT32, True, 0.0)
@@ -55,16 +58,31 @@ def test_the_rescue_scales_every_upstream_array_and_unscales_every_gradient(sour
     }
     arrays[source.name][:] = 2.0**-100
 
-    def run(addresses):
-        """A stand-in kernel, whose gradient is 3 times its source unless that is too small."""
+    @ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.POINTER(ctypes.c_uint64)] * 3)
+    def kernel(result, exception, job):
+        """A stand-in, whose gradient is 3 times its source unless that is too small."""
 
         def view(operand):
             kind = np.ctypeslib.as_ctypes_type(operand.dtype(PROBLEM)) * operand.size(PROBLEM)
-            return np.ctypeslib.as_array(kind.from_address(addresses[BACKWARD.index(operand)]))
+            return np.ctypeslib.as_array(
+                kind.from_address(job[len(HEAD) + BACKWARD.index(operand)])
+            )
 
         value = view(source)[-1]
         view(gradient)[:] = 3 * value if value > 2.0**-50 else 0
+        result[0] = 0
         return 0
 
-    rescue(PROBLEM, run, HOST.addresses([arrays.get(each.name) for each in BACKWARD]), TINY)
+    own = Pass(PROBLEM, forward=False)
+    own.kernel = ctypes.cast(kernel, ctypes.c_void_p).value
+    own.run(own.setup(1), HOST.addresses([arrays.get(each.name) for each in BACKWARD]), 0, TINY)
     np.testing.assert_array_equal(arrays[gradient.name], 3 * 2.0**-100)
+
+
+def test_a_rescue_without_memory_is_an_error():
+    """Its copies of these buffers would fit no address space."""
+    own, arrays = Pass(PROBLEM, forward=False), [np.ones(74, "f4")] * len(BACKWARD)
+    setup = own.setup(1)
+    own.problem = replace(PROBLEM, layout=Layout(2**52, 1, 1, 37, 1))
+    with pytest.raises(MemoryError, match="repeat a backward pass"):
+        own.run(setup, HOST.addresses(arrays), 0, TINY)

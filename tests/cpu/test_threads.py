@@ -66,3 +66,10 @@ def test_a_claim_that_an_interrupt_left_standing_expires(threads):
     assert threads.claim(100, 0.01)
     assert not threads.claim(100.001, 0.01)
     assert threads.claim(101, 0.01)
+
+
+def test_stalls_are_found_behind_a_slow_first_call():
+    threads, seconds, now = Threads(compiled=False), 0.015, 100.0
+    for _ in range(8):
+        seconds, now = policy.learn(threads, seconds, now, now + 0.016, 2), now + 0.016
+    assert not threads.claim(now, seconds)

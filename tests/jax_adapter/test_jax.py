@@ -428,3 +428,15 @@ def test_a_stored_program_holds_no_address(tmp_path):
     ran = run(script, tmp_path / "program")
     assert ran.returncode == 0, ran.stderr
     assert "lower it again" in ran.stdout and ran.stdout.endswith("[-1.  1.]\n")
+
+
+def test_a_program_may_end_while_xla_repeats_a_backward_pass():
+    """A NaN sets off the rescue, on a thread of XLA's that must not wait for the interpreter."""
+    ran = run("""
+        gradient = jax.grad(lambda x: (nk.layer_norm(x) ** 3).sum())
+        steps = jax.jit(lambda x: jax.lax.fori_loop(0, 300, lambda _, x: x - gradient(x), x))
+        x = np.ones((700, 768), np.float32)
+        x[0, 0] = np.nan
+        steps(x)
+    """)
+    assert ran.returncode == 0, ran.stderr

@@ -1,5 +1,6 @@
 """The function that XLA calls. It runs a CPU kernel on XLA's buffers, without Python.
 
+XLA's threads may still run while Python shuts down, so all that they read or run is kept for good.
 A compiled program names its kernel by a key, never by an address, so it is safe to cache or export.
 """
 
@@ -21,12 +22,14 @@ from llvmlite import binding
 from normkit._core.backend import Problem
 from normkit._core.operands import names
 from normkit._cpu.kernels.job import HEAD, MOST_BUFFERS
+from normkit._cpu.runtime import rescue
 from normkit._cpu.runtime.kernels import Pass
 from normkit._cpu.runtime.launch import launch
+from normkit._cpu.runtime.threads import THREADS, ThreadState
 from normkit._cpu.simd.compile import OPTIONS, compiled
 from normkit._cpu.simd.vector import (
     I32,
-    VOID,
+    I64,
     Cell,
     Value,
     constant,
@@ -38,24 +41,26 @@ from normkit._cpu.simd.vector import (
     when,
 )
 from normkit._cpu.simd.words import Record, c_call, read, stack, structure, symbol, write
-from normkit._jax.pool import python_floats, xla_team
+from normkit._jax.pool import xla_team
 from normkit._native import xla
 from normkit._native.objects import forever
 
 TARGET = "normkit"
 # For each of XLA's operands and then each result, `places` has the number of the kernel's buffer
 # that it is, and its size in bytes. The seed and the scratch count as two more buffers.
-_Entry = structure(next=int, key=int, kernel=int, head=int, places=int)
+_Entry = structure(next=int, key=int, kernel=int, head=int, places=int, rescue=int, rescue_plan=int)
 _SEED, _SCRATCH = MOST_BUFFERS, MOST_BUFFERS + 1
 _BUCKETS = 1024
 _HUGE_PAGES = getattr(mmap, "MADV_HUGEPAGE", 0)
 _HUGE_PAGE = 2**21
-_UNKNOWN = ctypes.create_string_buffer(
-    b"this program calls a normkit kernel that is not loaded: lower it again in this process"
-)
+_MESSAGES = {
+    "unknown": "this program calls a normkit kernel that is not loaded: "
+    "lower it again in this process",
+    "no_memory": rescue.NO_MEMORY,
+}
 _lock = threading.Lock()
 _buckets = forever((ctypes.c_int64 * _BUCKETS)())  # each is a linked list of entries
-_calls: dict[int, _CustomCall] = {}  # XLA may run a program at any time, so they stay for good
+_calls: dict[int, _CustomCall] = forever({})
 
 
 def _handler(frame: int) -> int:
@@ -75,11 +80,15 @@ def _handle(address: Value) -> Value:
         entry = _find(read(Record(xla.Scalar, read(frame.attributes.items, 0)).value, 0))
         for found in either(entry.address != 0):
             if found:
-                _run(entry, frame)
+                with when(~_runs(entry, frame)):
+                    error.value = _error(frame, "no_memory", xla.RESOURCE_EXHAUSTED)
             else:
-                why = {"message": symbol("normkit_unknown"), "code": xla.FAILED_PRECONDITION}
-                error.value = xla.request(frame, "error_create", **why)
+                error.value = _error(frame, "unknown", xla.FAILED_PRECONDITION)
     return error.value
+
+
+def _error(frame: Record, name: str, code: int) -> Value:
+    return xla.request(frame, "error_create", message=symbol(f"normkit_{name}"), code=code)
 
 
 def _find(key: Value) -> Record:
@@ -92,20 +101,23 @@ def _find(key: Value) -> Record:
     return Record(_Entry, found.value)
 
 
-def _run(entry: Record, frame: Record) -> None:
+def _runs(entry: Record, frame: Record) -> Value:
+    """False if memory ran out."""
     buffers, seed = _buffers(entry.places, frame), Cell(0)
     with when(read(buffers, _SEED) != 0):
         seed.value = read(read(buffers, _SEED), 0)
-    threads = Cell(read(entry.head, HEAD["threads"]))
+    cap = Record(ThreadState, symbol("normkit_threads")).cap  # it may have been lowered since
+    threads = Cell(minimum(read(entry.head, HEAD["threads"]), cap))
     with when(threads.value > 1):
         count = stack(1)
         for pooled in either(xla.succeeds(frame, "pool_threads", count=count)):
             threads.value = minimum(threads.value, read(count, 0)) if pooled else 1
     call = {"seed": seed.value, "scratch": read(buffers, _SCRATCH), "threads": threads.value}
-    with python_floats():
-        alarm = launch(entry.kernel, entry.head, buffers, pool=frame.address, **call)
-        with when(alarm != 0):
-            c_call("normkit_rescue", VOID, entry.key, buffers, seed.value, alarm)
+    alarm, done = launch(entry.kernel, entry.head, buffers, pool=frame.address, **call), Cell(1)
+    with when(alarm != 0):
+        job = entry.kernel, entry.head, buffers, call["seed"], call["scratch"]
+        done.value = c_call(entry.rescue, I64, entry.rescue_plan, alarm, *job)
+    return done.value != 0
 
 
 def _buffers(places: Value, frame: Record) -> Value:
@@ -129,20 +141,15 @@ def _ask_for_huge_pages(start: Value, size: Value) -> None:
         c_call("madvise", I32, first, last - first, constant(_HUGE_PAGES, I32))
 
 
-@ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.POINTER(ctypes.c_uint64), *[ctypes.c_uint64] * 2)
-def _rescue(key: int, buffers: Any, seed: int, alarm: int) -> None:
-    own = _calls[key].direction
-    own.rescue(buffers[: len(own.variant.operands)], seed, alarm)
-
-
 @cache
 def _start() -> int:
     """The address of the team."""
     xla.verify(Path(jax.ffi.include_dir()))
     team = xla_team()
-    symbols: dict[str, Any] = {"buckets": _buckets, "unknown": _UNKNOWN, "rescue": _rescue}
+    texts = {name: ctypes.create_string_buffer(text.encode()) for name, text in _MESSAGES.items()}
+    symbols: dict[str, Any] = {"buckets": _buckets, "threads": THREADS, **texts}
     for name, value in symbols.items():
-        binding.add_symbol(f"normkit_{name}", ctypes.cast(value, ctypes.c_void_p).value)
+        binding.add_symbol(f"normkit_{name}", ctypes.addressof(forever(value)))
     handler = forever(compiled(numba.cfunc, _handler, numba.int64(numba.int64), **OPTIONS))
     jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(handler.ctypes), platform="cpu")
     return team.address
@@ -152,7 +159,6 @@ class _CustomCall:
     """One direction of one problem, as a job that lacks only XLA's addresses."""
 
     def __init__(self, direction: Pass, cap: int, team: int, sizes: dict[str, int]) -> None:
-        self.direction = direction
         head, self.scratch_bytes = direction.head(cap, team)
         numbers = {name: number for number, name in enumerate(names(direction.variant.operands))}
         places = [((numbers | {"seed": _SEED})[name], size) for name, size in sizes.items()]
@@ -161,6 +167,10 @@ class _CustomCall:
         self.entry = _Entry(
             kernel=direction.kernel, head=self._head.ctypes.data, places=self._places.ctypes.data
         )
+        if not direction.variant.forward:
+            self._rescue_plan = rescue.plan(direction.problem)
+            self.entry.rescue = rescue.function().address
+            self.entry.rescue_plan = ctypes.addressof(self._rescue_plan)
 
 
 def register(problem: Problem, forward: bool, cap: int, sizes: dict[str, int]) -> tuple[int, int]:

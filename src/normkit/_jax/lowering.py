@@ -17,7 +17,7 @@ from normkit._core.backend import Array, Kernels, Problem
 from normkit._core.layout import dense, memory_order
 from normkit._core.operands import Inputs, SavedArrays
 from normkit._core.plan import Plan
-from normkit._cpu.runtime.threads import get_num_threads
+from normkit._cpu.runtime.threads import THREADS
 from normkit._jax import handler
 from normkit._math.moments import FIELDS
 
@@ -98,7 +98,7 @@ class _CustomCalls:
             name: math.prod(slot.shape) * slot.form.dtype.itemsize
             for name, slot in (operands | results).items()
         }
-        key, scratch = handler.register(self._problem, forward, get_num_threads(), sizes)
+        key, scratch = handler.register(self._problem, forward, THREADS.cap, sizes)
         forms = [*(slot.form for slot in results.values()), dense((scratch,), np.dtype(np.uint8))]
         *values, _ = jax.ffi.ffi_call(
             handler.TARGET,

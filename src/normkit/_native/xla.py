@@ -16,7 +16,7 @@ from normkit._cpu.simd.vector import I64, Value, when
 from normkit._cpu.simd.words import Record, c_call, structure
 
 MAJOR, MINOR = 0, 3
-METADATA_EXTENSION, FAILED_PRECONDITION = 1, 9
+METADATA_EXTENSION, RESOURCE_EXHAUSTED, FAILED_PRECONDITION = 1, 8, 9
 _declared: dict[str, Any] = {}
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache
 from time import perf_counter
 from typing import Any
 
@@ -16,10 +16,9 @@ from normkit._core.backend import Array, Problem
 from normkit._core.operands import names
 from normkit._cpu.kernels import passes
 from normkit._cpu.kernels.job import HEAD, MOST_BUFFERS, JobType, pack_head
-from normkit._cpu.runtime import buffers
+from normkit._cpu.runtime import buffers, rescue
 from normkit._cpu.runtime.builtin import STACK_SCRATCH, Setup, launcher
 from normkit._cpu.runtime.launch import launch_function
-from normkit._cpu.runtime.rescue import rescue
 from normkit._cpu.runtime.threads import THREADS, claim, learn
 from normkit._cpu.schedule.choose import schedule
 from normkit._cpu.schedule.cuts import SEGMENT
@@ -77,18 +76,20 @@ class Pass:
         new_scratch = None if size <= STACK_SCRATCH else buffers.allocator((size,), BYTE, (1,))
         return Setup(head, size, new_scratch)
 
-    def run(self, setup: Setup, addresses: Sequence[int], seed: int) -> int:
-        """What the kernel returns."""
+    def run(self, setup: Setup, addresses: Sequence[int], seed: int, alarm: int = 0) -> int:
+        """What the kernel returns. Given that as `alarm`, this mends the results of that run."""
         if len(addresses) != len(self.variant.operands):
             expected = ", ".join(names(self.variant.operands))
             raise TypeError(f"got {len(addresses)} buffers: expected {expected}")
         scratch = setup.new_scratch() if setup.new_scratch else np.empty(setup.scratch_bytes, BYTE)
         head, given = np.frombuffer(setup.head, BYTE), (ctypes.c_uint64 * MOST_BUFFERS)(*addresses)
-        places = head.ctypes.data, ctypes.addressof(given), seed, scratch.ctypes.data
-        return launch_function()(self.kernel, *places)
-
-    def rescue(self, addresses: Sequence[int], seed: int, alarm: int) -> None:
-        rescue(self.problem, partial(self.run, self.setup(1), seed=seed), addresses, alarm)
+        job = self.kernel, head.ctypes.data, ctypes.addressof(given), seed, scratch.ctypes.data
+        if not alarm:
+            return launch_function()(*job)
+        plan = rescue.plan(self.problem)
+        if not rescue.function().ctypes(ctypes.addressof(plan), alarm, *job):
+            raise MemoryError(rescue.NO_MEMORY)
+        return 0
 
 
 class _Launcher:
@@ -112,7 +113,7 @@ class _Launcher:
             self._on_alarm(arrays, buffers, seed, alarm)
 
     def _on_alarm(self, arrays: Arrays, buffers: tuple[Array, ...], seed: int, alarm: int) -> None:
-        self._pass.rescue(arrays.addresses(buffers), seed, alarm)
+        self._pass.run(self._serial, arrays.addresses(buffers), seed, alarm)
 
     def as_builtin(self) -> Callable[..., None]:
         return launcher(

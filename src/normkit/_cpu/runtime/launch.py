@@ -8,6 +8,7 @@ from functools import cache
 import numba
 
 from normkit._cpu.kernels.job import HEAD, MOST_BUFFERS
+from normkit._cpu.runtime.floats import standard_floats
 from normkit._cpu.simd.compile import OPTIONS, compiled
 from normkit._cpu.simd.vector import I32, Value, vector_function
 from normkit._cpu.simd.words import c_call, copy, read, stack, word, write
@@ -26,7 +27,8 @@ def launch(kernel: Value, head: Value, buffers: Value, **call: Value) -> Value:
     for name, value in call.items():
         write(job, HEAD[name], value)
     # Numba's convention: the result, an exception, and then the arguments.
-    c_call(kernel, I32, *map(Value, (word(result, 0), word(result, 1), word(job, 0))))
+    with standard_floats():
+        c_call(kernel, I32, *map(Value, (word(result, 0), word(result, 1), word(job, 0))))
     return read(result, 0)
 
 

@@ -1,75 +1,174 @@
 """Repeats a backward pass whose dy * weight came near the ends of the float range.
 
 Gradients are linear in dy, so the pass is repeated with dy times a power of two. That is rare and
-slow, and keeps the scaling out of the kernels' loops.
+slow, and keeps the scaling out of the kernels' loops. It is compiled, as XLA's threads run it and
+must never wait for Python. One function serves all problems, and reads their sizes from a plan.
 """
 
 from __future__ import annotations
 
-import ctypes
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
 
+import numba
 import numpy as np
 
-from normkit._core.backend import FLOAT16, FLOAT32, Problem
-from normkit._core.operands import BACKWARD, GRADIENTS, UPSTREAM, Role, names
+from normkit._core.backend import FLOAT16, FLOAT_NAMES, Problem
+from normkit._core.operands import BACKWARD, GRADIENTS, UPSTREAM
+from normkit._cpu.kernels.job import MOST_BUFFERS
 from normkit._cpu.kernels.passes import HUGE, TINY
+from normkit._cpu.runtime.floats import standard_floats
+from normkit._cpu.runtime.launch import launch
+from normkit._cpu.simd.compile import OPTIONS, compiled
+from normkit._cpu.simd.memory import Pointer, typed
+from normkit._cpu.simd.vector import (
+    F64,
+    I64,
+    VOID,
+    Cell,
+    Value,
+    constant,
+    loop,
+    minimum,
+    vector_function,
+    when,
+    where,
+)
+from normkit._cpu.simd.words import Record, c_call, copy, read, stack, structure, write
+from normkit._native.objects import forever
 
-_PIECE = 2**16  # a NaN in the input ends here, so this search takes no memory to speak of
-
-
-def rescue(
-    problem: Problem, run: Callable[[Sequence[int]], int], addresses: Sequence[int], alarm: int
-) -> None:
-    if problem.dtype == FLOAT16:  # its range is too narrow to be the cause, or to be scaled
-        return
-    buffers = dict(zip(names(BACKWARD), addresses, strict=True))
-    arrays = {
-        each.name: _flat(buffers[each.name], each.size(problem), each.dtype(problem))
-        for each in BACKWARD
-        if buffers[each.name] and each.role != Role.MASK
-    }
-    upstream, gradients = arrays.keys() & names(UPSTREAM), arrays.keys() & names(GRADIENTS)
-    top = np.finfo(problem.compute).maxexp
-
-    def repeat(exponent: int, improves: Callable[..., np.ndarray]) -> int:
-        scaled = {name: _scaled(arrays[name], exponent) for name in upstream}
-        results = {name: np.empty_like(arrays[name]) for name in gradients}
-        others = {name: array.ctypes.data for name, array in (scaled | results).items()}
-        alarm = run(list((buffers | others).values()))
-        for name, result in results.items():
-            if result.dtype != FLOAT16:
-                first = arrays[name]
-                np.copyto(first, _scaled(result, -exponent), where=improves(first, result))
-        return alarm
-
-    with np.errstate(all="ignore"):
-        if alarm & HUGE:
-            reach = sum(_exponent(arrays[name]) for name in arrays.keys() & {"dy", "weight"})
-            if reach > top // 2:  # or else the cause is a NaN or inf in the input
-                repeat(top // 2 - reach, lambda first, _: ~np.isfinite(first))
-        for exponent in (top * 5 // 8, top * 10 // 8):
-            if alarm & TINY:
-                alarm = repeat(exponent, lambda _, second: np.isfinite(second))
+NO_MEMORY = "no memory is left to repeat a backward pass on a scaled dy"
+_SCALED, _MENDED, _FACTOR = 1, 2, 4  # an array's uses; the factors' product may overflow
+_Array = structure(uses=int, length=int, itemsize=int, dtype=int)
+_ARRAY_BYTES = 8 * len(_Array._fields_)
+# `top` is the exponent at which the compute dtype overflows, or 0 if nothing can be done.
+_Plan = structure(top=int, arrays=_Array * len(BACKWARD))
+_BIAS, _FRACTION_BITS = 1023, 52  # of float64
 
 
-def _flat(address: int, length: int, dtype: np.dtype) -> np.ndarray:
-    memory = (ctypes.c_char * (length * dtype.itemsize)).from_address(address)
-    return np.frombuffer(memoryview(memory), dtype)
+def plan(problem: Problem) -> Any:
+    # The range of float16 is too narrow to be the cause, or to be scaled.
+    made = _Plan(top=0 if problem.dtype == FLOAT16 else np.finfo(problem.compute).maxexp)
+    for each, array in zip(BACKWARD, made.arrays, strict=True):
+        uses = _SCALED * (each in UPSTREAM) + _MENDED * (each in GRADIENTS)
+        uses += _FACTOR * (each.name in ("dy", "weight"))
+        if uses and (dtype := each.dtype(problem)) is not None:
+            array.uses, array.length, array.itemsize = uses, each.size(problem), dtype.itemsize
+            array.dtype = FLOAT_NAMES.index(dtype.name)
+    return made
 
 
-def _widened(array: np.ndarray) -> np.ndarray:
-    return array.astype(FLOAT32) if array.itemsize == 2 else array
+@cache
+def function() -> Any:
+    """A C function of a plan, an alarm and `launch_function`'s arguments. 0 means NO_MEMORY."""
+    return forever(compiled(numba.cfunc, _entry, numba.int64(*[numba.uint64] * 7), **OPTIONS))
 
 
-def _scaled(array: np.ndarray, exponent: int) -> np.ndarray:
-    return np.ldexp(_widened(array), exponent).astype(array.dtype, copy=False)
+def _entry(
+    plan: int, alarm: int, kernel: int, head: int, buffers: int, seed: int, scratch: int
+) -> int:
+    return _rescue(plan, alarm, kernel, head, buffers, seed, scratch)
 
 
-def _exponent(array: np.ndarray) -> int:
-    """Of the largest finite magnitude, and at least 0."""
-    largest = 0.5
-    for start in range(0, len(array), _PIECE):
-        sizes = np.abs(_widened(array[start : start + _PIECE]))
-        largest = sizes.max(where=np.isfinite(sizes), initial=largest)
-    return int(np.frexp(largest)[1])
+@vector_function
+def _rescue(
+    address: Value,
+    first_alarm: Value,
+    kernel: Value,
+    head: Value,
+    buffers: Value,
+    seed: Value,
+    scratch: Value,
+) -> Value:
+    plan, alarm, succeeded = Record(_Plan, address), Cell(first_alarm), Cell(1)
+    with when(plan.top != 0), standard_floats():
+        excess = Cell(0)
+        with when(first_alarm & HUGE != 0):
+            excess.value = _reach(plan, buffers) - plan.top // 2
+        # Round 0 scales down, unless the cause is a NaN or inf in the input. The others scale up.
+        for attempt in loop(0, 3):
+            down = attempt == 0
+            with when(where(down, excess.value > 0, alarm.value & TINY != 0)):
+                exponent = where(down, -excess.value, plan.top * 5 * attempt // 8)
+                others = stack(MOST_BUFFERS)
+                succeeded.value &= _allocate(plan, buffers, others)
+                with when(succeeded.value != 0):
+                    _scale_upstream(plan, buffers, others, exponent)
+                    again = launch(
+                        kernel, head, others, seed=seed, scratch=scratch, threads=constant(1)
+                    )
+                    alarm.value = where(down, alarm.value, again)
+                    _mend_gradients(plan, buffers, others, exponent)
+                for number, _ in _arrays(plan, buffers, _SCALED | _MENDED):
+                    c_call("free", VOID, read(others, number))
+    return succeeded.value
+
+
+def _arrays(plan: Record, buffers: Value, uses: int) -> Iterator[tuple[Value, Record]]:
+    """Compiles a `for` body for the call's arrays that have one of the uses, and their numbers."""
+    for number in loop(0, len(BACKWARD)):
+        array = Record(_Array, plan.arrays + number * _ARRAY_BYTES)
+        with when((array.uses & uses != 0) & (read(buffers, number) != 0)):
+            yield number, array
+
+
+def _allocate(plan: Record, buffers: Value, others: Value) -> Value:
+    """Fill in the buffers of a repeat. Gives 1, or 0 if one of them is null for lack of memory."""
+    copy(others, buffers, MOST_BUFFERS)
+    complete = Cell(1)
+    for number, array in _arrays(plan, buffers, _SCALED | _MENDED):
+        write(others, number, c_call("malloc", I64, array.length * array.itemsize))
+        complete.value &= (read(others, number) != 0).to(I64)
+    return complete.value
+
+
+def _pairs(array: Record, first: Value, second: Value) -> Iterator[tuple[Pointer, Pointer]]:
+    for own in typed(first, array.dtype, F64):
+        yield own, Pointer.at(second, own.dtype, F64)
+
+
+def _scale_upstream(plan: Record, buffers: Value, others: Value, exponent: Value) -> None:
+    rest, most = _factors(exponent)
+    for number, array in _arrays(plan, buffers, _SCALED):
+        for given, scaled in _pairs(array, read(buffers, number), read(others, number)):
+            if given.dtype != FLOAT16:
+                for index in loop(0, array.length):
+                    scaled[index] = given[index] * rest * most
+
+
+def _mend_gradients(plan: Record, buffers: Value, others: Value, exponent: Value) -> None:
+    """Scaling down mends what overflowed. Scaling up improves all that it does not overflow."""
+    rest, most = _factors(-exponent)
+    for number, array in _arrays(plan, buffers, _MENDED):
+        for first, second in _pairs(array, read(buffers, number), read(others, number)):
+            if first.dtype != FLOAT16:
+                for index in loop(0, array.length):
+                    old, new = first[index], second[index]
+                    with when(where(exponent < 0, ~(abs(old) < math.inf), abs(new) < math.inf)):
+                        first[index] = new * rest * most
+
+
+def _factors(exponent: Value) -> tuple[Value, Value]:
+    """2**exponent may be no float64. Multiplying by these two, in order, rounds only once."""
+    most = minimum(where(exponent < 1 - _BIAS, 1 - _BIAS, exponent), _BIAS)
+    rest = exponent - most
+    return ((rest + _BIAS) << _FRACTION_BITS).view(F64), ((most + _BIAS) << _FRACTION_BITS).view(
+        F64
+    )
+
+
+def _reach(plan: Record, buffers: Value) -> Value:
+    """The sum of the exponents of each factor's largest finite magnitude, each at least 0."""
+    reach = Cell(0)
+    for number, array in _arrays(plan, buffers, _FACTOR):
+        largest = Cell(constant(0.5, F64))
+        for values in typed(read(buffers, number), array.dtype, F64):
+            for index in loop(0, array.length):
+                size = abs(values[index])
+                largest.value = where(
+                    (size > largest.value) & (size < math.inf), size, largest.value
+                )
+        reach.value += (largest.value.view(I64) >> _FRACTION_BITS) - (_BIAS - 1)
+    return reach.value

@@ -8,11 +8,17 @@ from typing import Any
 from numba import cfunc, njit, prange
 
 from normkit._cpu.kernels.tasks import TEAM_SIGNATURE, job_word, run_items
+from normkit._cpu.runtime.floats import standard_floats
 from normkit._cpu.simd.compile import compiled
 from normkit._cpu.simd.vector import I32, I64, VOID, Value, minimum, vector_function
 from normkit._cpu.simd.words import c_call
+from normkit._native.objects import forever
 
-_run_items = vector_function(run_items)
+
+@vector_function
+def _run_items(*work: Value) -> None:
+    with standard_floats():
+        run_items(*work)
 
 
 @njit(parallel=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
@@ -24,7 +30,7 @@ def run_in_parallel(task: int, arguments: int, items: int, threads: int) -> None
 @cache
 def numba_team() -> Any:
     """`run_in_parallel` as a C function, which kernels call by its address."""
-    return compiled(cfunc, _team, TEAM_SIGNATURE, error_model="numpy")
+    return forever(compiled(cfunc, _team, TEAM_SIGNATURE, error_model="numpy"))
 
 
 def _team(task: int, arguments: int, items: int, threads: int) -> None:

@@ -2,26 +2,18 @@
 
 from __future__ import annotations
 
-import multiprocessing
 import os
 import threading
-import warnings
-from contextlib import suppress
-from functools import cache
-from importlib import import_module
-from pathlib import Path
 from typing import Any
 
 import numba
 
 from normkit._core import checks
-from normkit._cpu.runtime import openmp
-from normkit._cpu.runtime.team import numba_team
+from normkit._cpu.runtime import choice, forks
+from normkit._cpu.runtime.default_cap import default_cap
 from normkit._cpu.simd.vector import minimum, where
 from normkit._cpu.simd.words import structure
 from normkit._native.objects import forever
-
-_FORKED_WITHOUT_EXEC = 0x40  # in a Linux process's flags
 
 # Seconds.
 _AWAKE = 1e-3  # threads spin at least this long after a call, before they sleep
@@ -30,15 +22,7 @@ _STALL = 1e-3  # a call this much too slow waited for the scheduler, and not jus
 _MOST_CREDIT = 0.01
 _LONGEST_REST = 1.0
 _MOST_REST = 32  # times the time lost
-
-
-def _was_forked() -> bool:
-    """Whether this process is a fork, which matters even if normkit was imported after it."""
-    stat = Path("/proc/self/stat")
-    if stat.exists():
-        return bool(int(stat.read_bytes().rpartition(b")")[2].split()[6]) & _FORKED_WITHOUT_EXEC)
-    is_child = multiprocessing.parent_process() is not None
-    return is_child and multiprocessing.get_start_method() != "spawn"
+_FADING = 0.8
 
 
 ThreadState = structure(
@@ -75,7 +59,8 @@ def learn(threads: Any, serial_seconds: Any, start: Any, end: Any, used: Any) ->
         return end - start
     serial_seconds = minimum(serial_seconds, (end - start) * used)
     account(threads, end, end - start, serial_seconds)
-    return serial_seconds
+    # A time that page faults swelled would hide every stall, so it fades while threads lose.
+    return where(end - start > serial_seconds, _FADING * serial_seconds, serial_seconds)
 
 
 def account(threads: Any, now: Any, seconds: Any, serial_seconds: Any) -> None:
@@ -97,76 +82,24 @@ def account(threads: Any, now: Any, seconds: Any, serial_seconds: Any) -> None:
 
 class _Threads(ThreadState):  # type: ignore[misc, valid-type]
     def __init__(self) -> None:
-        super().__init__(cap=numba.config.NUMBA_NUM_THREADS, credit=_MOST_CREDIT, rest_factor=0.5)
-        # OpenMP's threads do not survive a fork, and a child that waits for them hangs or dies.
-        self.usable = not _was_forked()
+        cap, self.cap_reason = default_cap()
+        super().__init__(cap=cap, credit=_MOST_CREDIT, rest_factor=0.5)
+        # No pool's threads survive a fork, and a child that waits for them hangs or dies.
+        self.usable = not forks.is_known_fork()
         self._starting = threading.Lock()
-        self._team: Any = None
-        self.calls_openmp = False
+        self.chosen: choice.Team | None = None
 
     def team(self) -> int:
         """The address of the function that runs tasks, or 0 if there can be none."""
-        with self._starting:
-            # PyTorch may have been imported since the last time.
-            if self.usable and not self.calls_openmp and (self._team is None or _needs_openmp()):
-                self._start()
-        return self._team.address if self.usable else 0
+        return self.choose().address if self.usable else 0
 
-    def _start(self) -> None:
-        runtime = openmp.gnu_runtime()
-        if hasattr(runtime, "omp_pause_resource_all"):
-            # Without this, other users of OpenMP, such as PyTorch, hang in a forked child.
-            os.register_at_fork(before=lambda: runtime.omp_pause_resource_all(1))
-        if _needs_openmp():
-            self._team, self.calls_openmp = openmp.direct_team(runtime), True
-        elif (_running_layer() or _start_layer()) == "workqueue":
-            self.usable = False  # it aborts the process if any other thread uses it meanwhile
-        else:
-            self._team = numba_team()
+    def choose(self) -> choice.Team:
+        with self._starting:
+            self.chosen = choice.best_team(self.chosen)
+            return self.chosen
 
     def forked(self) -> None:
         self.usable = False
-
-
-def _needs_openmp() -> bool:
-    """Whether one of the reasons in `openmp.py` holds."""
-    if numba.config.THREADING_LAYER not in ("default", "omp", "threadsafe"):
-        return False
-    running = _running_layer()
-    if running not in (None, "tbb") or not openmp.gnu_runtime():
-        return False
-    return openmp.is_global() or not (running or _would_start_tbb())
-
-
-@cache
-def _would_start_tbb() -> bool:
-    layer = numba.config.THREADING_LAYER
-    if layer == "omp" or (layer == "default" and numba.config.THREADING_LAYER_PRIORITY[0] != "tbb"):
-        return False
-    with (
-        suppress(ImportError),
-        warnings.catch_warnings(action="ignore"),
-    ):  # of a TBB that is too old
-        from numba.np.ufunc import parallel
-
-        parallel._check_tbb_version_compatible()
-        return bool(import_module("numba.np.ufunc.tbbpool"))
-    return False
-
-
-def _running_layer() -> str | None:
-    with suppress(ValueError):
-        return numba.threading_layer()
-    return None
-
-
-def _start_layer() -> str:
-    start_method = multiprocessing.get_start_method(allow_none=True)
-    try:
-        numba.get_num_threads()  # starts the layer, which pins the start method
-    finally:
-        multiprocessing.set_start_method(start_method, force=True)
-    return numba.threading_layer()
 
 
 THREADS = forever(_Threads())
@@ -177,15 +110,28 @@ if hasattr(os, "register_at_fork"):
 def set_num_threads(count: int) -> None:
     """Cap the threads that a CPU call uses. No other library's setting changes.
 
-    Results are the same, bit for bit, for any count. Numba's own limit, `NUMBA_NUM_THREADS`, is
-    the default and the most that takes effect.
+    Results are the same, bit for bit, for any count. The default follows `OMP_NUM_THREADS` and the
+    container's CPU quota. Numba's own limit, `NUMBA_NUM_THREADS`, is the most that takes effect.
     """
     count = checks.integer("count", count)
     if count < 1:
         raise ValueError(f"count must be at least 1, got {count}")
     THREADS.cap = min(count, numba.config.NUMBA_NUM_THREADS)
+    THREADS.cap_reason = "the program set that cap"
 
 
 def get_num_threads() -> int:
-    """The most threads that a CPU call may use."""
-    return THREADS.cap
+    """The threads that a large CPU call uses: the cap, or fewer where it must, as in a fork."""
+    if not THREADS.usable:
+        return 1
+    return min(THREADS.cap, THREADS.chosen.limit()) if THREADS.chosen else THREADS.cap
+
+
+def describe_threads() -> str:
+    """Which threads a large call uses, and why if only one. This starts them."""
+    if not THREADS.usable:
+        return "1 thread, as this process is a fork"
+    if THREADS.cap == 1:
+        return f"1 thread, as {THREADS.cap_reason}"
+    source, count = THREADS.choose().name, get_num_threads()
+    return f"{count} threads of {source}" if count > 1 else f"1 thread, as {source} allows no more"

@@ -8,6 +8,7 @@ from numba.core import codegen, config
 _features = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 FEATURES = frozenset(name[1:] for name in _features.split(",") if name.startswith("+"))
 X86 = binding.get_process_triple().startswith("x86")
+ARM = binding.get_process_triple().startswith(("aarch64", "arm64"))
 
 # float32 values in a vector. Narrower registers than 256 bits work in pairs.
 LANES = 16 if "avx512bw" in FEATURES else 8

@@ -46,6 +46,18 @@ def fetch_add(address: Value, step: Any) -> Value:
     return Value(builder().atomic_rmw("add", word(address, 0), constant(step).ir, "acq_rel"))
 
 
+def exchange(address: Value, new: Any) -> Value:
+    return Value(builder().atomic_rmw("xchg", word(address, 0), constant(new).ir, "acq_rel"))
+
+
+def replaces(address: Value, old: Any, new: Any) -> Value:
+    """Whether the word was `old`. Only then it is now `new`."""
+    pair = builder().cmpxchg(
+        word(address, 0), constant(old).ir, constant(new).ir, "acq_rel", "acquire"
+    )
+    return Value(builder().extract_value(pair, 1))
+
+
 def acquire(address: Value) -> Value:
     """A word as another thread last left it."""
     return Value(builder().load_atomic(word(address, 0), "acquire", 8))
