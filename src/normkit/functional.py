@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from normkit import _dispatch
 from normkit._calls.saved import Gradients, Saved
 from normkit._core.backend import Array
-from normkit._core.options import Axis
+from normkit._core.options import Activation, Axis, with_epilogue
 from normkit._dispatch import route
 
 Backend: TypeAlias = Literal["cpu", "cuda"] | None
@@ -22,6 +22,9 @@ def layer_norm(
     axis: Axis = -1,
     eps: float = 1e-5,
     mask: Array | None = None,
+    skip: Array | None = None,
+    activation: Activation = None,
+    negative_slope: float = 0.01,
     out: Array | None = None,
     backend: Backend = None,
 ) -> Array:
@@ -43,8 +46,10 @@ def layer_norm(
     Returns:
         An array of x's library, device, shape, dtype and memory layout.
     """
-    options = "layer_norm", axis, eps
-    inputs = x, weight, bias, mask
+    options: Any = "layer_norm", axis, eps
+    inputs: Any = x, weight, bias, mask
+    if activation is not None or skip is not None:
+        options, inputs = with_epilogue(options, inputs, activation, negative_slope, skip)
     return ROUTES.get(type(x), route)(options, out, backend, False, inputs, None)
 
 
@@ -56,12 +61,17 @@ def layer_norm_forward(
     axis: Axis = -1,
     eps: float = 1e-5,
     mask: Array | None = None,
+    skip: Array | None = None,
+    activation: Activation = None,
+    negative_slope: float = 0.01,
     out: Array | None = None,
     backend: Backend = None,
 ) -> tuple[Array, Saved]:
     """`layer_norm`, returning `(y, saved)` for `backward`."""
-    options = "layer_norm", axis, eps
-    inputs = x, weight, bias, mask
+    options: Any = "layer_norm", axis, eps
+    inputs: Any = x, weight, bias, mask
+    if activation is not None or skip is not None:
+        options, inputs = with_epilogue(options, inputs, activation, negative_slope, skip)
     return ROUTES.get(type(x), route)(options, out, backend, True, inputs, None)
 
 
@@ -73,6 +83,9 @@ def rms_norm(
     axis: Axis = -1,
     eps: float = 1e-5,
     mask: Array | None = None,
+    skip: Array | None = None,
+    activation: Activation = None,
+    negative_slope: float = 0.01,
     out: Array | None = None,
     backend: Backend = None,
 ) -> Array:
@@ -82,8 +95,10 @@ def rms_norm(
 
     The arguments and the result are those of `layer_norm`.
     """
-    options = "rms_norm", axis, eps
-    inputs = x, weight, bias, mask
+    options: Any = "rms_norm", axis, eps
+    inputs: Any = x, weight, bias, mask
+    if activation is not None or skip is not None:
+        options, inputs = with_epilogue(options, inputs, activation, negative_slope, skip)
     return ROUTES.get(type(x), route)(options, out, backend, False, inputs, None)
 
 
@@ -95,12 +110,17 @@ def rms_norm_forward(
     axis: Axis = -1,
     eps: float = 1e-5,
     mask: Array | None = None,
+    skip: Array | None = None,
+    activation: Activation = None,
+    negative_slope: float = 0.01,
     out: Array | None = None,
     backend: Backend = None,
 ) -> tuple[Array, Saved]:
     """`rms_norm`, returning `(y, saved)` for `backward`."""
-    options = "rms_norm", axis, eps
-    inputs = x, weight, bias, mask
+    options: Any = "rms_norm", axis, eps
+    inputs: Any = x, weight, bias, mask
+    if activation is not None or skip is not None:
+        options, inputs = with_epilogue(options, inputs, activation, negative_slope, skip)
     return ROUTES.get(type(x), route)(options, out, backend, True, inputs, None)
 
 
@@ -114,6 +134,9 @@ def batch_norm(
     var: Array | None = None,
     eps: float = 1e-5,
     mask: Array | None = None,
+    skip: Array | None = None,
+    activation: Activation = None,
+    negative_slope: float = 0.01,
     out: Array | None = None,
     backend: Backend = None,
 ) -> Array:
@@ -123,8 +146,10 @@ def batch_norm(
     given ones as constants. These, `weight` and `bias` have one value for each channel along
     `channel_axis`. The other arguments and the result are those of `layer_norm`.
     """
-    options = "batch_norm", channel_axis, eps
-    inputs = x, weight, bias, mask, None, mean, var
+    options: Any = "batch_norm", channel_axis, eps
+    inputs: Any = x, weight, bias, mask, None, mean, var
+    if activation is not None or skip is not None:
+        options, inputs = with_epilogue(options, inputs, activation, negative_slope, skip)
     return ROUTES.get(type(x), route)(options, out, backend, False, inputs, None)
 
 
@@ -138,12 +163,17 @@ def batch_norm_forward(
     var: Array | None = None,
     eps: float = 1e-5,
     mask: Array | None = None,
+    skip: Array | None = None,
+    activation: Activation = None,
+    negative_slope: float = 0.01,
     out: Array | None = None,
     backend: Backend = None,
 ) -> tuple[Array, Saved]:
     """`batch_norm`, returning `(y, saved)` for `backward`."""
-    options = "batch_norm", channel_axis, eps
-    inputs = x, weight, bias, mask, None, mean, var
+    options: Any = "batch_norm", channel_axis, eps
+    inputs: Any = x, weight, bias, mask, None, mean, var
+    if activation is not None or skip is not None:
+        options, inputs = with_epilogue(options, inputs, activation, negative_slope, skip)
     return ROUTES.get(type(x), route)(options, out, backend, True, inputs, None)
 
 
@@ -156,6 +186,9 @@ def group_norm(
     channel_axis: int = 1,
     eps: float = 1e-5,
     mask: Array | None = None,
+    skip: Array | None = None,
+    activation: Activation = None,
+    negative_slope: float = 0.01,
     out: Array | None = None,
     backend: Backend = None,
 ) -> Array:
@@ -165,8 +198,10 @@ def group_norm(
     `weight` and `bias` have one value for each channel. The other arguments and the result are
     those of `layer_norm`.
     """
-    options = "group_norm", channel_axis, eps, groups
-    inputs = x, weight, bias, mask
+    options: Any = "group_norm", channel_axis, eps, groups
+    inputs: Any = x, weight, bias, mask
+    if activation is not None or skip is not None:
+        options, inputs = with_epilogue(options, inputs, activation, negative_slope, skip)
     return ROUTES.get(type(x), route)(options, out, backend, False, inputs, None)
 
 
@@ -179,12 +214,17 @@ def group_norm_forward(
     channel_axis: int = 1,
     eps: float = 1e-5,
     mask: Array | None = None,
+    skip: Array | None = None,
+    activation: Activation = None,
+    negative_slope: float = 0.01,
     out: Array | None = None,
     backend: Backend = None,
 ) -> tuple[Array, Saved]:
     """`group_norm`, returning `(y, saved)` for `backward`."""
-    options = "group_norm", channel_axis, eps, groups
-    inputs = x, weight, bias, mask
+    options: Any = "group_norm", channel_axis, eps, groups
+    inputs: Any = x, weight, bias, mask
+    if activation is not None or skip is not None:
+        options, inputs = with_epilogue(options, inputs, activation, negative_slope, skip)
     return ROUTES.get(type(x), route)(options, out, backend, True, inputs, None)
 
 
@@ -196,6 +236,9 @@ def instance_norm(
     channel_axis: int = 1,
     eps: float = 1e-5,
     mask: Array | None = None,
+    skip: Array | None = None,
+    activation: Activation = None,
+    negative_slope: float = 0.01,
     out: Array | None = None,
     backend: Backend = None,
 ) -> Array:
@@ -203,8 +246,10 @@ def instance_norm(
 
     This is `group_norm` with one channel in each group.
     """
-    options = "instance_norm", channel_axis, eps
-    inputs = x, weight, bias, mask
+    options: Any = "instance_norm", channel_axis, eps
+    inputs: Any = x, weight, bias, mask
+    if activation is not None or skip is not None:
+        options, inputs = with_epilogue(options, inputs, activation, negative_slope, skip)
     return ROUTES.get(type(x), route)(options, out, backend, False, inputs, None)
 
 
@@ -216,12 +261,17 @@ def instance_norm_forward(
     channel_axis: int = 1,
     eps: float = 1e-5,
     mask: Array | None = None,
+    skip: Array | None = None,
+    activation: Activation = None,
+    negative_slope: float = 0.01,
     out: Array | None = None,
     backend: Backend = None,
 ) -> tuple[Array, Saved]:
     """`instance_norm`, returning `(y, saved)` for `backward`."""
-    options = "instance_norm", channel_axis, eps
-    inputs = x, weight, bias, mask
+    options: Any = "instance_norm", channel_axis, eps
+    inputs: Any = x, weight, bias, mask
+    if activation is not None or skip is not None:
+        options, inputs = with_epilogue(options, inputs, activation, negative_slope, skip)
     return ROUTES.get(type(x), route)(options, out, backend, True, inputs, None)
 
 
@@ -236,6 +286,9 @@ def add_layer_norm(
     axis: Axis = -1,
     eps: float = 1e-5,
     mask: Array | None = None,
+    skip: Array | None = None,
+    activation: Activation = None,
+    negative_slope: float = 0.01,
     out: Array | None = None,
     backend: Backend = None,
 ) -> tuple[Array, Array]:
@@ -251,8 +304,10 @@ def add_layer_norm(
     Returns:
         `(y, total)`. y has x's dtype, and the total the wider of x's and the residual's.
     """
-    options = "add_layer_norm", axis, eps, 1, dropout
-    inputs = x, weight, bias, mask, residual
+    options: Any = "add_layer_norm", axis, eps, 1, dropout
+    inputs: Any = x, weight, bias, mask, residual
+    if activation is not None or skip is not None:
+        options, inputs = with_epilogue(options, inputs, activation, negative_slope, skip)
     return ROUTES.get(type(x), route)(options, out, backend, False, inputs, seed)
 
 
@@ -267,12 +322,17 @@ def add_layer_norm_forward(
     axis: Axis = -1,
     eps: float = 1e-5,
     mask: Array | None = None,
+    skip: Array | None = None,
+    activation: Activation = None,
+    negative_slope: float = 0.01,
     out: Array | None = None,
     backend: Backend = None,
 ) -> tuple[tuple[Array, Array], Saved]:
     """`add_layer_norm`, returning `((y, total), saved)` for `backward`."""
-    options = "add_layer_norm", axis, eps, 1, dropout
-    inputs = x, weight, bias, mask, residual
+    options: Any = "add_layer_norm", axis, eps, 1, dropout
+    inputs: Any = x, weight, bias, mask, residual
+    if activation is not None or skip is not None:
+        options, inputs = with_epilogue(options, inputs, activation, negative_slope, skip)
     return ROUTES.get(type(x), route)(options, out, backend, True, inputs, seed)
 
 
@@ -287,12 +347,17 @@ def add_rms_norm(
     axis: Axis = -1,
     eps: float = 1e-5,
     mask: Array | None = None,
+    skip: Array | None = None,
+    activation: Activation = None,
+    negative_slope: float = 0.01,
     out: Array | None = None,
     backend: Backend = None,
 ) -> tuple[Array, Array]:
     """`add_layer_norm`, with `rms_norm` as the norm."""
-    options = "add_rms_norm", axis, eps, 1, dropout
-    inputs = x, weight, bias, mask, residual
+    options: Any = "add_rms_norm", axis, eps, 1, dropout
+    inputs: Any = x, weight, bias, mask, residual
+    if activation is not None or skip is not None:
+        options, inputs = with_epilogue(options, inputs, activation, negative_slope, skip)
     return ROUTES.get(type(x), route)(options, out, backend, False, inputs, seed)
 
 
@@ -307,12 +372,17 @@ def add_rms_norm_forward(
     axis: Axis = -1,
     eps: float = 1e-5,
     mask: Array | None = None,
+    skip: Array | None = None,
+    activation: Activation = None,
+    negative_slope: float = 0.01,
     out: Array | None = None,
     backend: Backend = None,
 ) -> tuple[tuple[Array, Array], Saved]:
     """`add_rms_norm`, returning `((y, total), saved)` for `backward`."""
-    options = "add_rms_norm", axis, eps, 1, dropout
-    inputs = x, weight, bias, mask, residual
+    options: Any = "add_rms_norm", axis, eps, 1, dropout
+    inputs: Any = x, weight, bias, mask, residual
+    if activation is not None or skip is not None:
+        options, inputs = with_epilogue(options, inputs, activation, negative_slope, skip)
     return ROUTES.get(type(x), route)(options, out, backend, True, inputs, seed)
 
 

@@ -46,7 +46,7 @@ def rows(width):
 
 
 PLANES, COLUMNS = Layout(1, 64, 256, 1, 3136), Layout(1, 200_704, 256, 1, 1)
-SINGLE = np.dtype(np.float32)
+SINGLE, HALF = np.dtype(np.float32), np.dtype(DTYPES["bfloat16"])
 COMMON = {
     f"{name}, {dtype}": problem(layout, dtype, **options)
     for dtype in ("float32", "bfloat16")
@@ -65,7 +65,7 @@ COMMON = {
 } | {
     "layer 4096, float16": problem(rows(4096), "float16"),
     "add bfloat16 to float32 + layer 4096": problem(
-        rows(4096), "float32", add=True, branch=np.dtype(DTYPES["bfloat16"])
+        rows(4096), "float32", add=True, unlike=(("x", HALF), ("y", HALF))
     ),
 }
 

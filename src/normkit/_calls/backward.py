@@ -8,13 +8,14 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
 
-from normkit._calls.saved import Gradients
+from normkit._calls.saved import Gradients, gradients_of
 from normkit._calls.steps import Stage, Steps
 from normkit._core import checks
 from normkit._core.arrays import Arrays
 from normkit._core.layout import fits
 from normkit._core.operands import (
     DIFFERENTIABLE,
+    FOR_ACTIVATION,
     SAVED,
     UPSTREAM,
     BackwardBuffers,
@@ -97,7 +98,10 @@ class Backward:
             gradients[each.name] = p.converted(buffers.get(each.gradient.name), own, form)
         if shared:
             gradients["residual"] = gradients["x"]
-        return p.returning(Gradients(**gradients))
+        dskip = gradients.pop("skip")
+        if dskip is None:
+            return p.returning(Gradients(**gradients))
+        return p.returning(p.call(gradients_of, *gradients.values(), dskip))
 
     def _stage(self, forms: Any) -> Stage:
         plan = self._plan
@@ -108,7 +112,7 @@ class Backward:
                 checks.shape(title, form, plan.y.shape, "the shape of y")
                 # Rounding a wider gradient to a narrower x would cost accuracy, so x is widened.
                 if checks.floating(title, form.dtype) != each.dtype(plan.problem):
-                    problem = replace(problem, dtype=problem.compute, branch=None)
+                    problem = replace(problem, dtype=problem.compute, unlike=())
         if problem not in self._stages:
             self._stages[problem] = Stage(self._arrays, problem, plan)
         return self._stages[problem]
@@ -121,7 +125,7 @@ class Backward:
         if 0 in plan.y.shape:
             return before
         for name, form in before.items():
-            if form is not None:
+            if form is not None and (plan.problem.activation or name not in FOR_ACTIVATION):
                 checks.shape(
                     _TITLES[name], getattr(forms, name), form.shape, "as in the forward call"
                 )

@@ -16,12 +16,22 @@ from normkit._core import checks
 from normkit._core.arrays import Arrays
 from normkit._core.backend import Array, Rule
 from normkit._core.layout import dense, memory_order
-from normkit._core.operands import INPUTS, ForwardBuffers, Inputs, SavedArrays
+from normkit._core.operands import (
+    FOR_ACTIVATION,
+    INPUTS,
+    RESULTS,
+    ForwardBuffers,
+    Inputs,
+    Results,
+    SavedArrays,
+)
 from normkit._core.options import Options
 from normkit._core.plan import Plan, make_plan
 from normkit._math.moments import FIELDS, Moments
 from normkit._native.memo import MOST_CACHED, key_function, remember
 from normkit._native.program import Compiled, Program
+
+_TOTAL = RESULTS[Results._fields.index("total")]
 
 
 def prepare(arrays: Arrays, options: tuple[Any, ...], inputs: Any) -> tuple[Operation, Any]:
@@ -46,7 +56,7 @@ def prepare(arrays: Arrays, options: tuple[Any, ...], inputs: Any) -> tuple[Oper
     operation = arrays.prepared.get((key, fingerprint))
     if operation is None:
         forms = Inputs(*[a if a is None else arrays.form(a) for a in accepted])
-        operation = Operation(arrays, make_plan(Options(*options), forms, arrays.gpu is not None))
+        operation = Operation(arrays, make_plan(Options(*options), forms))
         remember(arrays.prepared, fingerprint and (key, fingerprint), operation)
     return operation, accepted
 
@@ -112,8 +122,9 @@ class Operation:
             seed = p.call(checks.seed, p.extra)
         else:
             seed = p.call(self.arrays.draw_seed) if plan.problem.dropout else 0
+        own_total = stage.form(_TOTAL) if plan.problem.add else None
         y = target if usable else p.new(plan.work)
-        total = p.new(plan.forms.residual)
+        total = p.new(own_total)
         stats, fields = (p.new(form) if keep else None for form in (plan.stats, plan.moments))
         buffers = ForwardBuffers(*p.staged(inputs), y=y, total=total, stats=stats, moments=fields)
         if rule is None:
@@ -124,13 +135,15 @@ class Operation:
         if usable is False:
             p.call(self.arrays.copy, target, y)
         y = p.converted(y, plan.work, plan.y) if usable is None else out
-        total = p.converted(total, plan.forms.residual, plan.total)
+        total = p.converted(total, own_total, plan.total)
         result = y if total is None else (y, total)
         if not keep:
             return p.returning(result)
         kept = SavedArrays(*saved_inputs_of(inputs), stats)
         if total is not None:
             kept = kept._replace(x=total)
+        if plan.problem.activation is None:
+            kept = kept._replace(**dict.fromkeys(FOR_ACTIVATION))
         saved = p.instance(Saved, operation=self, arrays=kept, fields=fields, seed=seed)
         return p.returning((result, saved))
 

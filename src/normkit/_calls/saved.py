@@ -12,13 +12,33 @@ saved_inputs_of = attrgetter(*names(each for each in INPUTS if each.saved))
 differentiable_of = attrgetter(*names(DIFFERENTIABLE))
 
 
-class Gradients(NamedTuple):
-    """The gradient of each input, or None for one that the forward call was not given."""
-
+class _Gradients(NamedTuple):
     x: Array
     weight: Array
     bias: Array
     residual: Array
+
+
+class Gradients(_Gradients):
+    """The gradient of each input, or None for one that the forward call was not given.
+
+    It unpacks as `x, weight, bias, residual`. That of the skip is the attribute `skip`.
+    """
+
+    __slots__ = ()
+    skip: Array = None
+
+
+class _WithSkip(Gradients):
+    """Unlike its base, it has room for an attribute."""
+
+
+def gradients_of(x: Array, weight: Array, bias: Array, residual: Array, skip: Array) -> Gradients:
+    if skip is None:
+        return Gradients(x, weight, bias, residual)
+    made = _WithSkip(x, weight, bias, residual)
+    made.skip = skip
+    return made
 
 
 class Saved:

@@ -82,8 +82,8 @@ class Problem:
     """Everything about a call but its data. A dtype of None means that the array is absent."""
 
     layout: Layout
-    dtype: np.dtype  # of x, y, residual, total and their gradients
-    compute: np.dtype  # float64 if x, weight or bias is, else float32
+    dtype: np.dtype  # of what is normalized: x, or the total
+    compute: np.dtype  # float64 if a parameter or an array of x's shape is, else float32
     weight: np.dtype | None
     bias: np.dtype | None
     center: bool  # False for RMS norm
@@ -91,13 +91,24 @@ class Problem:
     # Strides of a byte mask (nonzero is valid) over the layout's five axes: 0 where it is
     # constant, and dense over the others. It varies along groups and depth together or not at all.
     mask: tuple[int, ...] | None = None
-    # The dtype of a given mean and variance. Only with batch == depth == 1.
+    # The dtype of a given mean and variance. Only with depth == 1, and one batch in a set.
     given: np.dtype | None = None
     # Normalize total = residual + dropout(x), as rounded to `dtype`. Only on trailing rows.
     add: bool = False
     dropout: float = 0.0
-    # With `add`, the dtype of x, y and their gradients, if that is narrower than `dtype`.
-    branch: np.dtype | None = None
+    # y = activation(h * weight + bias + skip). Backward gets the bias and the skip only if there is
+    # an activation. Given `means` are then those of z's gradient, and not of dy.
+    activation: str | None = None
+    negative_slope: float = 0.0
+    skip: bool = False
+    # The dtypes of x, y, the residual and the skip, and so of their gradients, where not `dtype`.
+    unlike: tuple[tuple[str, np.dtype], ...] = ()
+    # x is this many problems end to end, which share out `layout.batch`. Each has its own row of
+    # the weight and bias, and of their gradients. Given statistics are the same for all.
+    sets: int = 1
+    # After each run of this many elements of x, which are whole trailing rows, x's memory has a gap
+    # of that many. It holds for the saved x too, unless that is a total. No other array has gaps.
+    gaps: tuple[int, int] | None = None
 
 
 class DeviceSeed(NamedTuple):

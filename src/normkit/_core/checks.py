@@ -33,15 +33,22 @@ def integer(name: str, value: Any) -> int:
     return operator.index(number)
 
 
-def real(name: str, value: Any, most: float = math.inf) -> float:
-    """A finite number from 0 to `most`."""
+def real(name: str, value: Any, most: float = math.inf, least: float = 0) -> float:
+    """A finite number from `least` to `most`."""
     number = _scalar(value)
     if not isinstance(number, numbers.Real):
         raise TypeError(f"{name} must be a real number, got {value!r}")
-    if not (0 <= float(number) <= most and math.isfinite(number)):
+    if not (least <= float(number) <= most and math.isfinite(number)):
         expected = "finite and not negative" if most == math.inf else f"from 0 to {most:g}"
+        expected = "finite" if least < 0 else expected
         raise ValueError(f"{name} must be {expected}, got {value!r}")
     return float(number)
+
+
+def one_of(name: str, value: Any, accepted: tuple[str | None, ...]) -> str | None:
+    if not (value is None or isinstance(value, str)) or value not in accepted:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, accepted))}; got {value!r}")
+    return accepted[accepted.index(value)]
 
 
 def seed(value: Any) -> Any:

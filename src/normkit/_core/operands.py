@@ -30,39 +30,40 @@ class Operand(NamedTuple):
     saved: bool = False  # backward's kernels read it
     differentiable: bool = False  # by the kernels
     fields: int = 1
-    on_branch: bool = False  # it has `Problem.branch` as its dtype, if there is one
+    like: str | None = None  # the name that `Problem.unlike` has its dtype under, if not its own
 
     @property
     def gradient(self) -> Operand:
-        return Operand(f"d{self.name}", self.role, self.dtype_rule, on_branch=self.on_branch)
+        return Operand(f"d{self.name}", self.role, self.dtype_rule, like=self.name)
 
     def dtype(self, problem: Any) -> Any:
         """None if the `Problem` lacks this operand."""
-        if self.on_branch and problem.branch is not None:
-            return problem.branch
         rule = self.dtype_rule
+        if self.role is Role.DATA and problem.unlike:
+            return dict(problem.unlike).get(self.like or self.name, problem.dtype)
         return getattr(problem, rule) if isinstance(rule, str) else rule
 
     def size(self, problem: Problem) -> int:
         """In elements. Not for a mask, whose size depends on how it broadcasts."""
         layout = problem.layout
-        sizes = {Role.DATA: layout.size, Role.PARAMETER: layout.channels}
+        sizes = {Role.DATA: layout.size, Role.PARAMETER: problem.sets * layout.channels}
         return sizes.get(self.role, self.fields * layout.statistics)
 
 
 INPUTS = (
-    Operand("x", Role.DATA, "dtype", saved=True, differentiable=True, on_branch=True),
+    Operand("x", Role.DATA, "dtype", saved=True, differentiable=True),
     Operand("weight", Role.PARAMETER, "weight", saved=True, differentiable=True),
-    Operand("bias", Role.PARAMETER, "bias", differentiable=True),
+    Operand("bias", Role.PARAMETER, "bias", saved=True, differentiable=True),
     Operand("mask", Role.MASK, np.dtype(bool), saved=True),
     Operand("residual", Role.DATA, "dtype", differentiable=True),
     Operand("mean", Role.STATISTIC, "given"),
     Operand("var", Role.STATISTIC, "given"),
     Operand("mean_rest", Role.STATISTIC, FLOAT64),  # is added to a given mean
+    Operand("skip", Role.DATA, "dtype", saved=True, differentiable=True),
 )
 RESULTS = (
     # It may be x or the residual itself. None asks for the moments alone.
-    Operand("y", Role.DATA, "dtype", differentiable=True, on_branch=True),
+    Operand("y", Role.DATA, "dtype", differentiable=True),
     Operand("total", Role.DATA, "dtype", differentiable=True),
     # None when no backward pass follows.
     Operand("stats", Role.STATISTIC, "compute", saved=True, fields=STATS_FIELDS),
@@ -76,8 +77,13 @@ UPSTREAM = (
     *(each.gradient for each in RESULTS if each.differentiable),
     Operand("means", Role.STATISTIC, FLOAT64, fields=2),
 )
-# After a fused add, the saved x is the total.
-SAVED = tuple(each._replace(on_branch=False) for each in INPUTS + RESULTS if each.saved)
+# After a fused add, the saved x is the total. Only an activation needs the bias and the skip.
+SAVED = tuple(
+    each._replace(like="total") if each.name == "x" else each
+    for each in INPUTS + RESULTS
+    if each.saved
+)
+FOR_ACTIVATION = "bias", "skip"
 DIFFERENTIABLE = tuple(each for each in INPUTS if each.differentiable)
 # The inputs whose values the gradients depend on. Kernels find given statistics in `stats`.
 TAPED = tuple(each for each in INPUTS if each.saved or each.role is Role.STATISTIC)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, TypeAlias
+import math
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 from normkit._core import checks
+from normkit._core.operands import Inputs
 
 Axis: TypeAlias = int | tuple[int, ...]
 
@@ -38,6 +40,12 @@ NORMS = {
 }
 
 
+Activation: TypeAlias = Literal[
+    None, "relu", "relu6", "leaky_relu", "silu", "gelu", "gelu_tanh", "hardswish"
+]
+ACTIVATIONS = get_args(Activation)
+
+
 class Options(NamedTuple):
     """Like its `Inputs`, a call's options start out as a bare tuple without the last defaults."""
 
@@ -46,6 +54,8 @@ class Options(NamedTuple):
     eps: Any = 0.0
     groups: Any = 1
     dropout: Any = 0.0
+    activation: Any = None
+    negative_slope: Any = 0.01
 
     @property
     def norm(self) -> Norm:
@@ -61,4 +71,15 @@ class Options(NamedTuple):
         else:
             axis = checks.integer("axis", self.axis)
         groups, eps = checks.integer("groups", self.groups), checks.real("eps", self.eps)
-        return Options(self.name, axis, eps, groups, checks.real("dropout", self.dropout, most=1))
+        dropout = checks.real("dropout", self.dropout, most=1)
+        activation = checks.one_of("activation", self.activation, ACTIVATIONS)
+        slope = checks.real("negative_slope", self.negative_slope, least=-math.inf)
+        return Options(self.name, axis, eps, groups, dropout, activation, slope)
+
+
+def with_epilogue(
+    options: tuple[Any, ...], inputs: tuple[Any, ...], activation: Any, slope: Any, skip: Any
+) -> tuple[Options, Any]:
+    """A call's bare options and inputs, with what follows its norm."""
+    named = Options(*options, activation=activation, negative_slope=slope)  # type: ignore[misc]
+    return named, Inputs(*inputs, skip=skip)

@@ -32,7 +32,7 @@ class Plan:
     gradients: Any  # the form that the caller gets its gradient in
     mask: Form | None  # as it came
     mask_shape: tuple[int, ...] | None  # at x's rank
-    work: Form  # of x and y, as kernels see them
+    work: Form  # of y, as kernels write it
     y: Form
     total: Form
     stats: Form
@@ -64,8 +64,8 @@ class Plan:
         return {"dy": dy, "dtotal": dtotal}
 
 
-def make_plan(options: Options, inputs: Any, branches: bool = False) -> Plan:
-    """`inputs` are the `Inputs`' forms. `branches` says that the kernels take `Problem.branch`."""
+def make_plan(options: Options, inputs: Any) -> Plan:
+    """`inputs` are the `Inputs`' forms."""
     options = options.plain()
     norm, x = options.norm, inputs.x
     named = {name: form for name, form in inputs._asdict().items() if form is not None}
@@ -87,7 +87,9 @@ def make_plan(options: Options, inputs: Any, branches: bool = False) -> Plan:
     if (mask := inputs.mask) is not None:
         mask_shape = _mask_shape(mask.shape, x.shape, roles)
         forms["mask"], mask_strides, copied["mask"] = _mask(mask, mask_shape, x.shape, arrangement)
-    wide = FLOAT64 in [dtype, *(dtypes[name] for name in _PARAMETERS if name in named)]
+    data = {name: dtypes[name] for name in _LIKE_X if name in named}
+    data["y"] = promoted(dtypes["x"], dtypes.get("skip", dtypes["x"]))
+    wide = FLOAT64 in [*data.values(), *(dtypes[name] for name in _PARAMETERS if name in named)]
     problem = Problem(
         layout=arrangement.layout,
         dtype=dtype,
@@ -100,7 +102,10 @@ def make_plan(options: Options, inputs: Any, branches: bool = False) -> Plan:
         given=None if inputs.mean is None else promoted(dtypes["mean"], dtypes["var"]),
         add=inputs.residual is not None,
         dropout=options.dropout,
-        branch=x.dtype if branches and x.dtype == dtypes["x"] != dtype else None,
+        activation=options.activation,
+        negative_slope=options.negative_slope if options.activation == "leaky_relu" else 0.0,
+        skip=inputs.skip is not None,
+        unlike=tuple((name, own) for name, own in data.items() if own != dtype),
     )
 
     for operand, form in zip(INPUTS, inputs, strict=True):
@@ -118,7 +123,8 @@ def make_plan(options: Options, inputs: Any, branches: bool = False) -> Plan:
         if operand.differentiable:
             gradients[name] = gradient
 
-    y, with_moments = gradients["x"], norm.has_moments and problem.given is None
+    y = dense(x.shape, data["y"], own_order)
+    with_moments = norm.has_moments and problem.given is None
     axis = options.axis % len(x.shape) if norm.over_channels else roles.reduced
     return Plan(
         options=options._replace(axis=axis),
@@ -130,7 +136,7 @@ def make_plan(options: Options, inputs: Any, branches: bool = False) -> Plan:
         gradients=Inputs(**gradients),
         mask=mask,
         mask_shape=mask_shape,
-        work=forms["x"],
+        work=dense(x.shape, y.dtype, arrangement.order),
         y=y,
         total=y if dtype == y.dtype else dense(x.shape, dtype, own_order),
         stats=dense((STATS_FIELDS, problem.layout.statistics), problem.compute),

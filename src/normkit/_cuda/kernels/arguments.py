@@ -25,10 +25,8 @@ Forward.__module__ = Backward.__module__ = __name__  # where pickle looks
 
 
 class Copy(NamedTuple):
-    """These two may differ in dtype, as `Specialization.branch` is that of x."""
-
     x: Any
-    total: Any
+    y: Any
     seed: Any
 
 
@@ -56,7 +54,7 @@ class Specialization:
     weight: np.dtype = FLOAT32
     bias: np.dtype = FLOAT32
     given: np.dtype = FLOAT32
-    branch: np.dtype | None = None
+    unlike: tuple[tuple[str, np.dtype], ...] = ()
     running: np.dtype = FLOAT32
     mask_lanes: int = 0  # 0 without a mask, 1 if it is constant over a chunk, else `lanes`
     add: bool = False

@@ -18,7 +18,7 @@ class Axis(NamedTuple):
 
 
 def copy_elements(v: Specialization) -> Any:
-    """total = x, or 0 without an x, or x == 1 with the option "valid". Axes go fastest first."""
+    """y = x, or 0 without an x, or x == 1 with the option "valid". Axes go fastest first."""
     zero, validates = v.full(0), "valid" in v.options
 
     @cuda.jit
@@ -30,6 +30,6 @@ def copy_elements(v: Specialization) -> Any:
             source, target = source + coordinate * axis.source, target + coordinate * axis.target
         exists = index == 0
         x = load(io.x, source, exists & present(io.x), zero)
-        store(io.total, target, exists, x == 1 if validates else x)
+        store(io.y, target, exists, x == 1 if validates else x)
 
     return kernel

@@ -93,7 +93,7 @@ def rows_backward(v: Specialization) -> Any:
     pieces = max(v.chunks * v.lanes // 8, 4) if wide else 1
     with_sums, with_bias = "dweight" in v.options, "dbias" in v.options
     chained, over_row = with_sums and not wide, own_team_sum if with_sums else team_sum
-    unpacks_twice = wide or v.branch is not None  # or the unpacked values would spill
+    unpacks_twice = wide or bool(v.unlike)  # or the unpacked values would spill
     early_dtotal = add and not wide  # while there are registers for it
     zero, zeros, no_weight = v.full(0, together), v.full(0, v.lanes), v.full(1, weight_lanes)
     one, per_weight = v.full(1), v.full(0, weight_lanes, v.chunks // pieces)

@@ -105,7 +105,7 @@ def _fit(
         chunks=chunks,
         lanes=lanes,
         mask_lanes=direction.mask_lanes(lanes, mask_varies),
-        branch=direction.problem.branch,
+        unlike=direction.problem.unlike,
         add=direction.problem.add,
         bounds=(tiling.threads, 1),
     )

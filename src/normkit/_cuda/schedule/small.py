@@ -94,7 +94,7 @@ def copy(target: Form, source: Form, validates: bool, chip: Chip) -> Launch:
     axes.sort(key=lambda axis: abs(axis.target))
     axes += [Axis(Divisor.of(1), 0, 0)] * (-len(axes) % 4 if axes else 4)  # for fewer variants
     options = frozenset([f"{len(axes)}d", *["valid"] * validates])
-    dtypes: dict[str, Any] = {"branch": source.dtype, "dtype": target.dtype}
+    dtypes: dict[str, Any] = {"dtype": source.dtype, "unlike": (("y", target.dtype),)}
     variant = Specialization(copy_elements, Copy, FLOAT64, options=options, **dtypes)
     threads = chip.walk_block
     blocks = ceil_div(math.prod(target.shape), threads)

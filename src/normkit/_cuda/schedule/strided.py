@@ -142,7 +142,7 @@ def _pass(
         chunks=chunks,
         lanes=lanes,
         mask_lanes=direction.mask_lanes(lanes, mask_varies),
-        branch=direction.problem.branch,
+        unlike=direction.problem.unlike,
         add=direction.problem.add and (build is not strided.strided_backward or "dx" in options),
         bounds=(_WALK_BLOCK, resident),
     )
