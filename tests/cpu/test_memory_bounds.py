@@ -11,7 +11,7 @@ import pytest
 from normkit._cpu.runtime import buffers, kernels
 from normkit._cpu.schedule import choose, cuts
 from tests.contract.backends import Cpu
-from tests.contract.cases import add_mask, call, draw, every
+from tests.contract.cases import add_mask, call, draw, every, with_residual_in
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
 
@@ -84,6 +84,14 @@ def test_arrays_that_end_at_an_unreadable_page(call, dtype, mask, small_caches, 
     if mask:
         add_mask(case, mask)
     case.check(Guarded())
+
+
+@pytest.mark.parametrize("dtypes", ["bfloat16 float32", "float64 float16"])
+def test_results_of_different_item_sizes_pass_the_cache(dtypes, monkeypatch):
+    pretend_caches(monkeypatch, first=2**15, last=1)
+    monkeypatch.setattr(cuts, "SEGMENT", 2048)
+    for shape in [(8, 2304), (8, 2500), (7, 2501)]:  # their starts are aligned alike, or not
+        with_residual_in(draw(call("add_layer", *shape)), *dtypes.split()).check(Guarded())
 
 
 def any_call(rng):

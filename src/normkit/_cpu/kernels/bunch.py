@@ -97,7 +97,7 @@ class Bunch(NamedTuple):
         They are a line wide: with several results, lines would leave the core half written.
         """
         head, *others = (run.misalignment for run in self.runs)
-        itemsize = self.job.variant.dtype.itemsize
+        itemsize = self.runs[0].narrowest
         worthwhile = worth_streaming(head, self.length * itemsize)
         conditions = [worthwhile, self.runs[0].streamed, *(other == head for other in others)]
         done = Cell(0)

@@ -138,10 +138,28 @@ class Run:
         self.result[at] = self.masked(at, value)
 
     @property
+    def results(self) -> list[Pointer]:
+        """The whole arrays that `write` stores to. All but the first may be absent."""
+        job = self.job
+        both = [job.y, job.total] if job.variant.forward else [job.dx, job.dresidual]
+        return both[: 1 + job.variant.add]
+
+    @property
+    def narrowest(self) -> int:
+        """The smallest item size among the results."""
+        return min(result.dtype.itemsize for result in self.results)
+
+    @property
     def misalignment(self) -> Value:
-        """The elements before the result's next cache line."""
-        size = self.result.dtype.itemsize
-        return -self.result.address % _alignment(size) // size
+        """The elements before all results are at the start of a cache line, or -1 if never."""
+        lead, *others = sorted(self.results, key=lambda result: result.dtype.itemsize)
+        size = lead.dtype.itemsize
+        # An absent array counts as aligned at its start, as a new one nearly always is.
+        head = first = -(lead + self.start).address % _alignment(size) // size
+        for other in others:
+            aligned = (other + (self.start + first)).address % _alignment(other.dtype.itemsize) == 0
+            head = where(aligned | ~other.present, head, -1)
+        return head
 
     @property
     def streamed(self) -> Value:
@@ -151,8 +169,7 @@ class Run:
     def clear(self, length: Value) -> None:
         """Write the zeros of a hidden run."""
         job = self.job
-        targets = [job.y, job.total] if job.variant.forward else [job.dx, job.dresidual]
-        for target in targets[: 1 + job.variant.add]:
+        for target in self.results:
             with when(target.present):
                 zeros = target + self.start
                 itemsize = zeros.dtype.itemsize
@@ -207,7 +224,7 @@ class AddedRun(Run):
     def to_sum(self, at: Lanes) -> Value:
         residual = (self.job.residual + self.start)[at]
         self._total = self.masked(at, residual + self._dropped(at, self.x[at]))
-        return self.x.rounded(self._total)
+        return self.job.total.rounded(self._total)
 
     def summed(self, at: Lanes) -> None:
         if not self._recomputes:
@@ -228,14 +245,6 @@ class AddedRun(Run):
                 (job.dresidual + self.start)[at] = self.masked(at, gradient.value)
             value = self._dropped(at, gradient.value)
         super().write(at, value)
-
-    @property
-    def misalignment(self) -> Value:
-        """-1 if the two results are aligned differently, so that no head can align both."""
-        job = self.job
-        first, second = (job.y, job.total) if job.variant.forward else (job.dx, job.dresidual)
-        apart = (second.address - first.address) % _alignment(first.dtype.itemsize)
-        return where((apart == 0) | ~second.present, super().misalignment, -1)
 
     def _dropped(self, at: Lanes, value: Value) -> Value:
         job = self.job

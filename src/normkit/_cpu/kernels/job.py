@@ -109,8 +109,9 @@ class Job:
         rule = operand.dtype_rule
         if isinstance(rule, np.dtype):
             return Pointer.at(address, BYTE if rule.kind == "b" else rule)
-        dtype = {"dtype": self.variant.dtype, "compute": self.variant.compute}.get(rule)
-        return address if dtype is None else Pointer.at(address, dtype, self.real)
+        if rule not in ("dtype", "compute"):
+            return address
+        return Pointer.at(address, operand.dtype(self.variant), self.real)
 
 
 @infer_getattr

@@ -50,7 +50,8 @@ _BIAS, _FRACTION_BITS = 1023, 52  # of float64
 
 def plan(problem: Problem) -> Any:
     # The range of float16 is too narrow to be the cause, or to be scaled.
-    made = _Plan(top=0 if problem.dtype == FLOAT16 else np.finfo(problem.compute).maxexp)
+    narrow = FLOAT16 in (problem.dtype, *dict(problem.unlike).values())
+    made = _Plan(top=0 if narrow else np.finfo(problem.compute).maxexp)
     for each, array in zip(BACKWARD, made.arrays, strict=True):
         uses = _SCALED * (each in UPSTREAM) + _MENDED * (each in GRADIENTS)
         uses += _FACTOR * (each.name in ("dy", "weight"))

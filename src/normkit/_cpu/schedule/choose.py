@@ -76,7 +76,8 @@ def schedule(problem: Problem, forward: bool) -> tuple[Variant, Settings]:
     )
     streams_total = streams and forward and _is_total_worth_streaming(problem)
     ways = streams, streams_total, in_registers, s.repeats > 1
-    return Variant(family, forward, problem.dtype, problem.compute, *options, *ways), s
+    variant = Variant(family, forward, problem.dtype, problem.compute, *options, *ways)
+    return variant._replace(unlike=problem.unlike), s
 
 
 def _as_rows(problem: Problem) -> Problem:

@@ -59,6 +59,7 @@ class Variant(NamedTuple):
     streams_total: bool  # forward computes a fused add's total twice, so that it can pass them
     in_registers: bool  # rows go through both passes one bunch at a time
     repeats_parameters: bool
+    unlike: tuple[tuple[str, np.dtype], ...] = ()  # as in `Problem`
 
     @property
     def operands(self) -> tuple[Operand, ...]:

@@ -117,7 +117,7 @@ class Pointer:
         place, size = self._place(at), self.dtype.itemsize
         if not isinstance(at, Lanes) or (active := at.active) is None:
             if isinstance(at, Lanes) and at.past_cache:
-                store = builder().store(raw.ir, place, align=at.width * size)
+                store = builder().store(raw.ir, place, align=min(at.width * size, LINE))
                 store.set_metadata("nontemporal", builder().module.add_metadata([I32(1)]))
             else:
                 builder().store(raw.ir, place, align=size)
