@@ -11,83 +11,96 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-_FLAT = 2000.0  # beyond this, the smooth activations are exactly z or 0, and no cube overflows
+_OPEN = 50.0  # from here on a sigmoid is 1, and its slope is nothing beside that
 _TANH = 2 * math.sqrt(2 / math.pi)  # (1 + tanh(u)) / 2 is sigmoid(2 u)
-_CUBIC = 0.044715
+_CUBIC = 0.044715 * _TANH
 
 
 class Elementary(NamedTuple):
-    """`sigmoid` and `normal` get NaN, or arguments of at most about 1e9 in size."""
+    """`sigmoid(u)` gets u from `underflow` to 50, and `normal(z)` -z²/2 from there to 0, or NaN."""
 
     where: Callable[..., Any]
-    fma: Callable[..., Any]  # rounded the same way wherever it is called
+    fma: Callable[..., Any]  # rounded the same way wherever it is called; it may get constants
     sigmoid: Callable[..., Any]
     normal: Callable[..., Any]  # the standard normal distribution function, and its density
     callable: Callable[..., Any] = lambda function: function  # lets a kernel call a formula
+    sigmoids: Callable[..., Any] | None = None  # of u and of -u, if that is quicker than two calls
+    underflow: float = -800.0  # around here the exponential function is exactly 0
+    number: Callable[[float], Any] = float  # makes a constant
 
 
 def formulas(m: Elementary) -> dict[str | None, tuple[Callable[..., Any], Callable[..., Any]]]:
     """By name, `value(z, slope)` and `pull_back(dy, z, slope)`. `slope` is `negative_slope`."""
-    where, _, sigmoid, normal, _ = m
+    where, fma, sigmoid, normal, number = m.where, m.fma, m.sigmoid, m.normal, m.number
+    # Taking the second as 1 - the first would lose the digits that z then magnifies.
+    sigmoids = m.sigmoids or m.callable(lambda u: (sigmoid(u), sigmoid(-u)))
+    zero, half, one, three, minus_three, six = map(number, (0, 1 / 2, 1, 3, -3, 6))
+    third, sixth, linear, cubic, steep = map(number, (1 / 3, 1 / 6, _TANH, _CUBIC, 3 * _CUBIC))
 
-    @m.callable
-    def at_least(z: Any, low: float) -> Any:
-        return where(z < low, low, z)  # a maximum would drop NaN
+    def gated(ends: tuple[float, float], gate: Any, derivative: Any) -> tuple[Any, Any]:
+        """For z * gate(z), where the gate is 0 and 1 beyond the ends. Clipping keeps inf out."""
+        low, high = map(number, ends)
+        gate, derivative = m.callable(gate), m.callable(derivative)
 
-    @m.callable
-    def clipped(z: Any, low: float, high: float) -> Any:
-        return where(z > high, high, at_least(z, low))
+        def value(z: Any, slope: Any) -> Any:
+            z = where(z < low, low, z)  # a maximum would drop NaN
+            return z * gate(where(z > high, high, z))
 
-    @m.callable
-    def tanh_gate(z: Any) -> Any:
-        return sigmoid(z * (z * z * (_TANH * _CUBIC) + _TANH))
+        def pull_back(dy: Any, z: Any, slope: Any) -> Any:
+            z = where(z < low, low, z)
+            return dy * derivative(where(z > high, high, z))
 
-    def silu_back(dy: Any, z: Any, slope: Any) -> Any:
-        z = clipped(z, -_FLAT, _FLAT)
-        gate = sigmoid(z)
-        return dy * (gate * (z * (1 - gate) + 1))
+        return value, pull_back
 
-    def gelu_back(dy: Any, z: Any, slope: Any) -> Any:
-        z = clipped(z, -_FLAT, _FLAT)
+    def silu_slope(z: Any) -> Any:
+        gate, rest = sigmoids(z)
+        return gate * fma(z, rest, one)
+
+    def gelu_slope(z: Any) -> Any:
         gate, density = normal(z)
-        return dy * (z * density + gate)
+        return fma(z, density, gate)
 
-    def gelu_tanh_back(dy: Any, z: Any, slope: Any) -> Any:
-        z = clipped(z, -_FLAT, _FLAT)
-        gate, steepness = tanh_gate(z), z * z * (3 * _TANH * _CUBIC) + _TANH
-        return dy * (gate * (z * steepness * (1 - gate) + 1))
+    def gelu_tanh_slope(z: Any) -> Any:
+        gate, rest = sigmoids(z * fma(z * z, cubic, linear))
+        return gate * fma(z * fma(z * z, steep, linear), rest, one)
 
+    far = math.sqrt(-2 * m.underflow)
     return {
         None: (lambda z, slope: z, lambda dy, z, slope: dy),
         "relu": (
-            lambda z, slope: where(z <= 0, 0, z),
-            lambda dy, z, slope: where(z <= 0, 0, dy),
+            lambda z, slope: where(z <= zero, zero, z),
+            lambda dy, z, slope: where(z <= zero, zero, dy),
         ),
         "relu6": (
-            lambda z, slope: where(z <= 0, 0, where(z >= 6, 6, z)),
-            lambda dy, z, slope: where((z <= 0) | (z >= 6), 0, dy),
+            lambda z, slope: where(z <= zero, zero, where(z > six, six, z)),
+            lambda dy, z, slope: where((z <= zero) | (z >= six), zero, dy),
         ),
         "leaky_relu": (
-            lambda z, slope: where(z > 0, z, z * slope),
-            lambda dy, z, slope: where(z > 0, dy, dy * slope),
+            lambda z, slope: where(z > zero, z, z * slope),
+            lambda dy, z, slope: where(z > zero, dy, dy * slope),
         ),
-        "silu": (
-            lambda z, slope: at_least(z, -_FLAT) * sigmoid(clipped(z, -_FLAT, _FLAT)),
-            silu_back,
-        ),
-        "gelu": (
-            lambda z, slope: at_least(z, -_FLAT) * normal(clipped(z, -_FLAT, _FLAT))[0],
-            gelu_back,
-        ),
-        "gelu_tanh": (
-            lambda z, slope: at_least(z, -_FLAT) * tanh_gate(clipped(z, -_FLAT, _FLAT)),
-            gelu_tanh_back,
+        "silu": gated((m.underflow, _OPEN), lambda z: sigmoid(z), silu_slope),
+        "gelu": gated((-far, far), lambda z: normal(z)[0], gelu_slope),
+        "gelu_tanh": gated(
+            (_cubic_root(m.underflow), _cubic_root(_OPEN)),
+            lambda z: sigmoid(z * fma(z * z, cubic, linear)),
+            gelu_tanh_slope,
         ),
         "hardswish": (
-            lambda z, slope: where(z <= -3, 0, where(z >= 3, z, z * (z + 3) * (1 / 6))),
-            lambda dy, z, slope: where(z <= -3, 0, where(z >= 3, dy, dy * (z * (1 / 3) + 0.5))),
+            lambda z, slope: where(
+                z <= minus_three, zero, where(z >= three, z, z * ((z + three) * sixth))
+            ),
+            lambda dy, z, slope: where(
+                z <= minus_three, zero, where(z >= three, dy, dy * fma(z, third, half))
+            ),
         ),
     }
+
+
+def _cubic_root(u: float) -> float:
+    """The z at which the tanh form of GELU takes the sigmoid of u."""
+    radius = 2 * math.sqrt(_TANH / (3 * _CUBIC))
+    return radius * math.sinh(math.asinh(3 * u / (_TANH * radius)) / 3)
 
 
 def epilogue(m: Elementary, activation: str | None, skips: bool) -> tuple[Any, Any]:
