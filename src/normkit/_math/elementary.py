@@ -64,7 +64,7 @@ def elementary(p: Primitives, dtype: np.dtype) -> Elementary:
     bias = limits.maxexp - 1
     # Adding this rounds to a whole n, and leaves the exponent of 2**n in the last bits. These are
     # all 0 for the lowest n, which makes the power exactly 0.
-    rounder = number(2.0**limits.nmant + bias + 2 * limits.maxexp)
+    rounder = number(1.5 * 2**limits.nmant + bias)
     zero, one = number(0), number(1)
 
     def exponential(rate: float, sign: int, gain: float = 1) -> Any:
