@@ -15,6 +15,7 @@ from numpy.lib.stride_tricks import as_strided
 from normkit._core.arrays import Arrays, Form
 from normkit._core.backend import Array, Kernels, Problem
 from normkit._core.layout import dense, memory_order
+from normkit._cpu.runtime.buffers import allocated
 from normkit._cuda import schedule
 from normkit._cuda.runtime.launch import CudaKernels, Device
 
@@ -91,7 +92,7 @@ class StagingArrays(DeviceArrays):
         return tuple(value and self.form(value) for value in values)
 
     def empty(self, form: Form) -> Array:
-        memory = self.device.allocate(max(size_in_bytes(form), 1))
+        memory = allocated(self.device.allocate, max(size_in_bytes(form), 1))
         return Staged(memory, memory.address, *form[:3])
 
     def view(self, array: Array, offset: int, form: Form) -> Array:
@@ -106,7 +107,7 @@ class StagingArrays(DeviceArrays):
         return staged
 
     def download(self, staged: Staged) -> np.ndarray:
-        memory = np.empty(size_in_bytes(self.form(staged)), np.uint8)
+        memory = allocated(np.empty, size_in_bytes(self.form(staged)), np.uint8)
         self.device.transfer(memory.ctypes.data, staged.address, memory.nbytes)
         strides = staged.strides if memory.size else None
         return np.ndarray(staged.shape, staged.dtype, memory, strides=strides)

@@ -53,7 +53,7 @@ class HostArrays(Arrays):
             target[...] = source
 
     def valid(self, mask: Array) -> Array:
-        return np.asarray(validated(mask, _equally_many))
+        return np.asarray(buffers.allocated(validated, mask, _equally_many, lack=MemoryError))
 
     def addresses(self, buffers: tuple[Array, ...]) -> tuple[int, ...]:
         return tuple([0 if buffer is None else buffer.ctypes.data for buffer in buffers])

@@ -91,6 +91,17 @@ def _recycles() -> bool:
     return shortcut.is_on() and not layouts.FREE_THREADED
 
 
+def allocated(make: Callable[..., Any], *arguments: Any, lack: type[Exception] = Exception) -> Any:
+    """What `make` returns. It does not fail for want of memory that lies idle in the pool.
+
+    `lack` is what it raises without memory. PyTorch and CUDA have no MemoryError for that.
+    """
+    with suppress(lack):
+        return make(*arguments)
+    release_memory()
+    return make(*arguments)
+
+
 class Shelf:
     """The blocks of one kind and size. `take()` gives an idle one, or None."""
 
@@ -102,9 +113,9 @@ class Shelf:
     def add(self, make: Callable[[], Any]) -> Any:
         """A new block, made once there is room for it."""
         if self.size > MOST_BYTES or not _recycles():
-            return make()
+            return allocated(make)
         _pool.make_room(self.size)
-        block = make()
+        block = allocated(make)
         ticket = _Ticket(next(_numbers), block, self)
         _pool.tickets[ticket.number] = ticket
         self.tickets.append(ticket)
