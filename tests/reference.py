@@ -4,7 +4,7 @@
     expected["y"].error(y)                        # as a multiple of the bound: at most 1 is right
     assert_within_bounds(expected, y=y, dx=g.x, dweight=g.weight, dbias=g.bias)
 
-Float64 problems are worked in long double, so checking them needs a platform where that is wider.
+Float64 problems are worked in `Wide` numbers, and narrower ones in float64.
 """
 
 from dataclasses import dataclass
@@ -14,6 +14,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from normkit._math import dropout as _dropout
+from tests.wide import Wide
 
 NORMS = ("layer_norm", "rms_norm", "batch_norm", "group_norm", "instance_norm")
 FUSED_NORMS = ("add_layer_norm", "add_rms_norm")
@@ -24,8 +25,8 @@ CHANNEL_NORMS = ("batch_norm", "group_norm", "instance_norm")
 class Exact:
     """A result's exact value. It may be off by `factor` ε `scale`, or by ε `scale` in a half."""
 
-    value: np.ndarray
-    scale: np.ndarray
+    value: np.ndarray | Wide
+    scale: np.ndarray | Wide
     factor: int
 
     def errors(self, actual, precision=None):
@@ -42,7 +43,7 @@ class Exact:
             underflows = (size < float(limits.smallest_normal)) & (self.scale > 0)
             bound = np.where(underflows, np.maximum(bound, float(slack)), bound)
             error = np.abs(actual.astype(np.float64) - self.value)
-            ratio = np.where(error == 0, 0, error / bound)
+            ratio = np.where(error == 0, 0, np.asarray(error / bound))
             if dtype.itemsize == 2:
                 # A gradient can be over twice its scale, where even the nearest half is too far.
                 nearest = actual == self.value.astype(np.float64).astype(dtype)
@@ -236,15 +237,18 @@ def arithmetic_dtype(*arrays):
 
 
 def _working_dtype(*arrays):
-    return np.longdouble if arithmetic_dtype(*arrays) is np.float64 else np.float64
+    return Wide if arithmetic_dtype(*arrays) is np.float64 else np.float64
 
 
 def _widen(array, work, valid=True):
-    return np.where(valid, np.asarray(array).astype(np.float64), 0).astype(work)
+    array = np.where(valid, np.asarray(array).astype(np.float64), 0)
+    return Wide(array) if work is Wide else array
 
 
 def _sum(array, axes):
     """NumPy sums pairwise only along a contiguous last axis."""
+    if isinstance(array, Wide):
+        return array.sum(axes)
     moved = np.ascontiguousarray(np.moveaxis(array, axes, range(-len(axes), 0)))
     kept = moved.shape[: moved.ndim - len(axes)]
     return moved.reshape(*kept, int(np.prod(moved.shape[len(kept) :]))).sum(axis=-1)

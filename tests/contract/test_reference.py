@@ -35,8 +35,7 @@ def test_is_exact_for_float64_with_a_huge_mean():
     deviations = [Fraction(value) - mean for value in x]
     variance = sum(d * d for d in deviations) / x.size
     squares = reference("layer_norm", x, eps=0)["y"].value ** 2
-    exact = [float(d * d / variance) for d in deviations]
-    np.testing.assert_allclose(squares, exact, rtol=2e-16)
+    assert np.asarray(squares).tolist() == [float(d * d / variance) for d in deviations]
 
 
 def test_errors_are_multiples_of_the_bound():

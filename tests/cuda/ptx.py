@@ -13,6 +13,8 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
+from tests.wide import Wide
+
 WARP = 32
 TYPES = {"pred": np.dtype(bool), "bf16": np.dtype(ml_dtypes.bfloat16)} | {
     f"{letter}{8 * size}": np.dtype(f"{kind}{size}")
@@ -283,8 +285,8 @@ class _Grid:
 
     def _fma(self, name, target, *operands):
         a, b, c = self.each(operands, name[-1])
-        wider = np.longdouble if name[-1] == "f64" else np.float64
-        self.put(target, (a.astype(wider) * b + c).astype(a.dtype))
+        wider = Wide(a) if name[-1] == "f64" else a.astype(np.float64)
+        self.put(target, (wider * b + c).astype(a.dtype))
 
     def _shl(self, name, target, value, by, shift=np.left_shift):
         value = self.get(value, name[-1])
