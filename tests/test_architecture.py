@@ -11,8 +11,9 @@ import normkit
 PACKAGE = Path(normkit.__file__).parent
 # A part imports only those in its own row or an earlier one. The longest name that fits counts.
 ORDER = (
-    ("_core", "_cache"),
+    ("_core",),
     ("_math",),
+    ("_cache",),
     ("_cpu.simd",),
     ("_native",),
     ("_cpu", "_cuda"),

@@ -154,9 +154,8 @@ def test_opcheck(device, name):
     x = torch.randn(3, 5, 4, device=device).mT.requires_grad_()
     weight, bias = (torch.randn(4, device=device, requires_grad=True) for _ in range(2))
     mask, fused = torch.rand(3, 5, device=device) > 0.3, name.startswith("add")
-    residual, seed = (
-        (torch.randn_like(x, requires_grad=True), torch.tensor(3)) if fused else [None] * 2
-    )
+    residual = torch.randn_like(x, requires_grad=True) if fused else None
+    seed = torch.tensor(3) if fused else None
     options = name, [1], 2 if name == "group_norm" else 1, 1e-5, 0.25 * fused
     arguments = x, weight, bias, mask, residual, None, None, seed, *options
     torch.library.opcheck(torch.ops.normkit.norm.default, arguments)
