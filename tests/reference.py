@@ -14,6 +14,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from normkit._math import dropout as _dropout
+from tests.reference_epilogue import Activated
 from tests.wide import Wide
 
 NORMS = ("layer_norm", "rms_norm", "batch_norm", "group_norm", "instance_norm")
@@ -122,9 +123,17 @@ def reference(
     var=None,
     eps=1e-5,
     mask=None,
+    skip=None,
+    activation=None,
+    negative_slope=0.01,
+    y=None,
 ):
-    """`Exact` results by name: y, and with `dy` also dx and each given parameter's gradient."""
-    work = _working_dtype(x, weight, bias)
+    """`Exact` results by name: y, and with `dy` also the gradient of each input that is given.
+
+    `y` is the one under test. It shows which side of a kink the gradients must take where z is
+    within rounding of one. Without it, they may take either.
+    """
+    work = _working_dtype(x, weight, bias, skip)
     shape = np.shape(x)
     features = feature_axes(norm, len(shape), axis, channel_axis)
     others = tuple(a for a in range(len(shape)) if a not in features)
@@ -148,22 +157,34 @@ def reference(
         rstd = np.where(variance + eps == 0, 0, 1 / np.sqrt(variance + eps))
         h = np.where(valid, deviation * rstd, 0)
         reach = np.where(valid, np.maximum(1, np.abs(h)), 0)
-        y = np.where(valid, h * scale + shift, 0)
-        results = {"y": Exact(y, np.abs(scale) * reach + np.abs(shift) * valid, 8)}
+        z, size = h * scale + shift, np.abs(scale) * reach + np.abs(shift)
+        if skip is not None:
+            skip = _widen(skip, work, valid)
+            z, size = z + skip, size + np.abs(skip)
+        if activation is not None:
+            activated = Activated(activation, negative_slope, z, size, y)
+            z, size = activated.y, activated.scale
+        results = {"y": Exact(np.where(valid, z, 0), np.where(valid, size, 0), 8)}
         if dy is None:
             return results
 
         dy = _widen(dy, work, valid)
+        size = np.abs(dy)
+        if activation is not None:
+            dy, size = (np.where(valid, each, 0) for each in activated.pull_back(dy))
+        if skip is not None:
+            results["dskip"] = Exact(dy, size, 8)
         g = dy * scale
         projected = g
         if mean is None:
             projected = g - center * statistics.mean(g) - h * statistics.mean(g * h)
         dx = np.where(valid, rstd * projected, 0)
-        results["dx"] = Exact(dx, np.where(valid, rstd * reach * statistics.max(np.abs(g)), 0), 16)
+        largest = statistics.max(size * np.abs(scale))
+        results["dx"] = Exact(dx, np.where(valid, rstd * reach * largest, 0), 16)
         if weight is not None:
-            results["dweight"] = Exact(_sum(dy * h, others), _sum(np.abs(dy) * reach, others), 16)
+            results["dweight"] = Exact(_sum(dy * h, others), _sum(size * reach, others), 16)
         if bias is not None:
-            results["dbias"] = Exact(_sum(dy, others), _sum(np.abs(dy), others), 16)
+            results["dbias"] = Exact(_sum(dy, others), _sum(size, others), 16)
         return results
 
 
@@ -182,12 +203,13 @@ def fused_reference(
     axis=-1,
     eps=1e-5,
     mask=None,
+    **epilogue,
 ):
     """`reference` for add + norm, with total and dresidual too.
 
     `total` is the one under test: y is defined by the sum as it was rounded.
     """
-    work = _working_dtype(x, weight, bias)
+    work = _working_dtype(x, weight, bias, epilogue.get("skip"))
     shape = np.shape(x)
     valid = valid_elements(mask, shape, feature_axes(norm, len(shape), axis))
     gain = work(1)
@@ -196,7 +218,7 @@ def fused_reference(
         gain = kept * (1 / (1 - work(dropout)) if dropout < 1 else work(0))
     x, residual = gain * _widen(x, work, valid & (gain != 0)), _widen(residual, work, valid)
 
-    options = {"dy": dy, "axis": axis, "eps": eps, "mask": mask}
+    options = {"dy": dy, "axis": axis, "eps": eps, "mask": mask, **epilogue}
     results = reference(norm.removeprefix("add_"), total, weight, bias, **options)
     results["total"] = Exact(residual + x, np.abs(residual) + np.abs(x), 2)
     if dy is not None:

@@ -117,6 +117,7 @@ class Case:
     residual: np.ndarray | None = None
     dtotal: np.ndarray | None = None
     options: dict = field(default_factory=dict)
+    skip: np.ndarray | None = None
 
     @property
     def features(self):
@@ -135,7 +136,8 @@ class Case:
     def inputs(self):
         """The forward call's arguments, by name."""
         named = {"x": self.x, "weight": self.weight, "bias": self.bias, **self.options}
-        return named if self.residual is None else named | {"residual": self.residual}
+        added = {"residual": self.residual, "skip": self.skip}
+        return named | {name: array for name, array in added.items() if array is not None}
 
     def arguments(self, backend):
         return {
@@ -156,13 +158,15 @@ class Case:
         dtotal = None if self.dtotal is None else backend.put(self.dtotal)
         g = backend.backward(backend.put(self.dy), saved, dtotal=dtotal)
         gradients = {"dx": g.x, "dweight": g.weight, "dbias": g.bias, "dresidual": g.residual}
+        if self.skip is not None:
+            gradients["dskip"] = g.skip
         return {k: None if v is None else backend.get(v) for k, v in gradients.items()}
 
-    def expected(self, total=None):
+    def expected(self, total=None, y=None):
         if self.norm in FUSED_NORMS:
-            extra = {"total": total, "dtotal": self.dtotal}
+            extra = {"total": total, "dtotal": self.dtotal, "y": y}
             return fused_reference(self.norm, **self.inputs(), dy=self.dy, **extra)
-        return reference(self.norm, **self.inputs(), dy=self.dy)
+        return reference(self.norm, **self.inputs(), dy=self.dy, y=y)
 
     def check(self, backend):
         """Assert what holds for every call, and return the results."""
@@ -170,12 +174,14 @@ class Case:
         arrays = [array for array in given if isinstance(array, np.ndarray)]
         before = [array.tobytes() for array in arrays]
         results = self.run(backend)
-        assert_within_bounds(self.expected(results.get("total")), **results)
+        assert_within_bounds(self.expected(results.get("total"), results["y"]), **results)
         for name, array in self.forward(backend).items():
             assert_same_bits(array, results[name])
         for name, result in results.items():
             likes = {"dweight": self.weight, "dbias": self.bias, "dresidual": self.residual}
-            like = likes.get(name, self.x)
+            like = (likes | {"dskip": self.skip}).get(name, self.x)
+            if name == "y" and self.skip is not None and self.skip.dtype != like.dtype:
+                like = np.empty(0, arithmetic_dtype(like, self.skip))
             if name == "total" and self.residual.itemsize > like.itemsize:
                 like = self.residual
             assert result is None or result.dtype == like.dtype, name
@@ -189,7 +195,10 @@ class Case:
 
 
 def draw(call, dtype=np.float32, *, layout="C", mean=0.5, sd=2.0, rng=0, **options):
-    """Normal data for `call`. Parameters are float32, or float64 beside a float64 x."""
+    """Normal data for `call`. Parameters are float32, or float64 beside a float64 x.
+
+    `skip=True` draws a skip.
+    """
     rng = np.random.default_rng(rng)
     arrange = LAYOUTS.get(layout, layout)
 
@@ -197,7 +206,7 @@ def draw(call, dtype=np.float32, *, layout="C", mean=0.5, sd=2.0, rng=0, **optio
         return arrange(rng.normal(mean, sd, call.shape).astype(dtype))
 
     options = call.options | options
-    given = options.pop("given", False)
+    given, skips = options.pop("given", False), options.pop("skip", False)
     case = Case(call.norm, activations(mean, sd), dy=activations(0.3, 1), options=options)
     sizes = [call.shape[a] for a in case.features]
     parameters = arithmetic_dtype(case.x)
@@ -208,6 +217,8 @@ def draw(call, dtype=np.float32, *, layout="C", mean=0.5, sd=2.0, rng=0, **optio
         options["var"] = (sd**2 * rng.uniform(0.5, 2, sizes)).astype(parameters)
     if call.norm in FUSED_NORMS:
         case.residual, case.dtotal = activations(0, sd), activations(0, 1)
+    if skips:
+        case.skip = activations(0, 1.5)
     return case
 
 
@@ -246,7 +257,7 @@ def add_mask(case, kind, rng=0):
         "none": lambda: np.zeros(positions, bool),
     }[kind]()
     masked = ~case.valid
-    for array in (case.x, case.dy, case.residual, case.dtotal):
+    for array in (case.x, case.dy, case.residual, case.dtotal, case.skip):
         if array is not None:
             array[masked] = rng.choice([np.nan, np.inf, -np.inf, 6e4], masked.sum())
     return case
