@@ -119,6 +119,11 @@ def _validity_for(mask: Any, x: Any) -> Callable[..., Any]:
 def _implementation(center: bool, arguments: dict[str, Any]) -> Callable[..., Any]:
     if not _absent(arguments.pop("backend")):
         raise TypingError("backend cannot be chosen in compiled code: expected None")
+    for name in ("skip", "activation"):
+        if not _absent(arguments.pop(name)):
+            raise TypingError(
+                f"{name} is not taken in compiled code: expected None. Apply it to the result."
+            )
     given = {name: kind for name, kind in arguments.items() if not _absent(kind)}
     dtypes = {name: _float_dtype(name, kind) for name, kind in given.items() if name != "mask"}
     dtype = dtypes["x"]
@@ -148,7 +153,19 @@ def _implementation(center: bool, arguments: dict[str, Any]) -> Callable[..., An
     most_rows, part_bytes = settings[-1].examples, settings[-1].worker_bytes - settings[-1].partial
     stored, real = dtype.type, compute.type
 
-    def norm(x, weight=None, bias=None, axis=-1, eps=1e-5, mask=None, out=None, backend=None):  # type: ignore[no-untyped-def]
+    def norm(  # type: ignore[no-untyped-def]
+        x,
+        weight=None,
+        bias=None,
+        axis=-1,
+        eps=1e-5,
+        mask=None,
+        skip=None,
+        activation=None,
+        negative_slope=0.01,
+        out=None,
+        backend=None,
+    ):
         width = x.shape[-1]
         if axis != -1 and axis != x.ndim - 1:
             raise ValueError("axis is not the last one: expected -1 in compiled code")
@@ -217,9 +234,22 @@ def _deliver_for(y: Any, out: Any) -> Callable[..., Any]:
 
 def _register(function: Callable[..., Any], center: bool) -> None:
     @overload(function, strict=False)
-    def choose(x, weight=None, bias=None, axis=-1, eps=1e-5, mask=None, out=None, backend=None):  # type: ignore[no-untyped-def]
+    def choose(  # type: ignore[no-untyped-def]
+        x,
+        weight=None,
+        bias=None,
+        axis=-1,
+        eps=1e-5,
+        mask=None,
+        skip=None,
+        activation=None,
+        negative_slope=0.01,
+        out=None,
+        backend=None,
+    ):
         arrays = {"x": x, "weight": weight, "bias": bias, "mask": mask, "out": out}
-        return _implementation(center, arrays | {"backend": backend})
+        refused = {"backend": backend, "skip": skip, "activation": activation}
+        return _implementation(center, arrays | refused)
 
 
 _register(layer_norm, center=True)

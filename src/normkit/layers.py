@@ -20,7 +20,7 @@ from normkit._calls.saved import Saved
 from normkit._core import checks
 from normkit._core.backend import FLOAT32, FLOAT_NAMES, Array, float_dtype
 from normkit._core.libraries import library_of
-from normkit._core.options import Axis
+from normkit._core.options import Activation, Axis, checked_activation, with_epilogue
 from normkit._core.plan import promoted
 from normkit._dispatch import route
 from normkit._math import running
@@ -40,14 +40,27 @@ class Layer(ABC):
         bias: The shift, at first 0; or None.
         weight_grad: The weight's gradient from the latest `backward`.
         bias_grad: The bias's gradient from the latest `backward`.
+        skip_grad: The skip's gradient from the latest `backward`; or None.
         training: Whether the layer is in training mode, as it is at first.
     """
 
     _name: str  # of the function
+    # Pickles of format 1 lack these.
+    activation: Activation = None
+    negative_slope = 0.01
+    skip_grad: Array | None = None
 
     def __init__(
-        self, shape: tuple[int, ...], eps: float, affine: bool, bias: bool, dtype: Any, backend: Any
+        self,
+        shape: tuple[int, ...],
+        eps: float,
+        affine: bool,
+        bias: bool,
+        activation: tuple[Activation, float],
+        dtype: Any,
+        backend: Any,
     ) -> None:
+        self.activation, self.negative_slope = checked_activation(*activation)
         dtype = float_dtype(dtype) if isinstance(dtype, str) else np.dtype(dtype)
         if dtype.name not in FLOAT_NAMES:
             raise TypeError(f"dtype must be float64, float32, float16 or bfloat16, got {dtype}")
@@ -60,10 +73,10 @@ class Layer(ABC):
         self._saved: Saved | None = None
         self._checked: Any = None
 
-    def __call__(self, x: Array, mask: Array | None = None) -> Array:
-        """Normalize x. The layer refers to x until `backward` or its next call."""
+    def __call__(self, x: Array, mask: Array | None = None, *, skip: Array | None = None) -> Array:
+        """Normalize x. The layer refers to its arguments until `backward` or its next call."""
         try:
-            y, self._saved = self._forward(x, mask)
+            y, self._saved = self._forward(x, mask, skip)
         except TypeError as error:
             if hasattr(x, "__cuda_array_interface__"):
                 error.add_note("layer.to(cupy.asarray) moves a layer to the GPU.")
@@ -71,10 +84,10 @@ class Layer(ABC):
         return y
 
     @abstractmethod
-    def _forward(self, x: Array, mask: Array | None) -> tuple[Array, Saved]: ...
+    def _forward(self, x: Array, mask: Array | None, skip: Array | None) -> tuple[Array, Saved]: ...
 
     def backward(self, dy: Array) -> Array:
-        """The gradient of the latest call's x. It also sets `weight_grad` and `bias_grad`."""
+        """The latest call's dx. It also sets `weight_grad`, `bias_grad` and `skip_grad`."""
         if self._saved is None:
             raise RuntimeError(
                 "backward needs a call of the layer before it, and a layer remembers only its "
@@ -82,6 +95,7 @@ class Layer(ABC):
             )
         gradients = self._saved.backward(dy, None)
         self.weight_grad, self.bias_grad, self._saved = gradients.weight, gradients.bias, None
+        self.skip_grad = gradients.skip
         return gradients.x
 
     def parameters(self) -> dict[str, Array]:
@@ -106,7 +120,9 @@ class Layer(ABC):
         """Pass each of the layer's arrays through `convert`: `cupy.asarray` or `cupy.asnumpy`."""
         if isinstance(convert, type) or not callable(convert):
             raise TypeError(f"convert must be a function such as cupy.asarray, got {convert!r}")
-        arrays = self._present((*_PARAMETERS, *_STATISTICS, "weight_grad", "bias_grad"))
+        arrays = self._present(
+            (*_PARAMETERS, *_STATISTICS, "weight_grad", "bias_grad", "skip_grad")
+        )
         vars(self).update({name: convert(array) for name, array in arrays.items()}, _saved=None)
         return self
 
@@ -129,6 +145,9 @@ class Layer(ABC):
         for name, value in _state.checked(state, prefix, own).items():
             own[name][...] = NAMESPACES[type(own[name])].xp.asarray(value)
 
+    def _with_epilogue(self, options: Any, inputs: Any, skip: Array | None) -> tuple[Any, Any]:
+        return with_epilogue(options, inputs, self.activation, self.negative_slope, skip)
+
     def _present(self, names: tuple[str, ...]) -> dict[str, Array]:
         return {name: array for name in names if (array := vars(self).get(name)) is not None}
 
@@ -140,13 +159,15 @@ class Layer(ABC):
         self._checked = shape, axis
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_saved": None}
+        return vars(self) | {"_saved": None, "skip_grad": None}
 
     def __repr__(self) -> str:
         """The call that builds such a layer, less its defaults."""
         own = next(kind for kind in type(self).__mro__ if kind.__module__ == __name__)
         arrays = self._present(_PARAMETERS + _STATISTICS)
         options = vars(self) | {
+            "activation": self.activation,
+            "negative_slope": self.negative_slope,
             "affine": "weight" in arrays,
             "bias": "bias" in arrays,
             "dtype": next((a.dtype.name for a in arrays.values()), "float32"),
@@ -173,12 +194,14 @@ class _OverFeatures(Layer):
         self._trailing = -1 if len(self.shape) == 1 else tuple(range(-len(self.shape), 0))
         super().__init__(self.shape, *options)
 
-    def _forward(self, x: Array, mask: Array | None) -> tuple[Array, Saved]:
+    def _forward(self, x: Array, mask: Array | None, skip: Array | None) -> tuple[Array, Saved]:
         axis = self._trailing if self.axis is None else self.axis
         if self.weight is None and (getattr(x, "shape", None), axis) != self._checked:
             self._check_features(x, axis, self.shape)
-        options = self._name, axis, self.eps
-        inputs = x, self.weight, self.bias, mask
+        options: Any = self._name, axis, self.eps
+        inputs: Any = x, self.weight, self.bias, mask
+        if self.activation is not None or skip is not None:
+            options, inputs = self._with_epilogue(options, inputs, skip)
         return ROUTES.get(type(x), route)(options, None, self.backend, True, inputs, None)
 
 
@@ -191,6 +214,8 @@ class LayerNorm(_OverFeatures):
         eps: Added to the variance.
         affine: Whether the layer has parameters.
         bias: Whether those include a bias.
+        activation: Follows the norm and the skip; see `layer_norm`.
+        negative_slope: Of `"leaky_relu"`.
         dtype: Of the parameters. x may have any other.
         backend: `"cuda"` copies NumPy input to the GPU and the result back.
     """
@@ -205,10 +230,14 @@ class LayerNorm(_OverFeatures):
         eps: float = 1e-5,
         affine: bool = True,
         bias: bool = True,
+        activation: Activation = None,
+        negative_slope: float = 0.01,
         dtype: DTypeLike = "float32",
         backend: Backend = None,
     ) -> None:
-        super().__init__(shape, axis, eps, affine, bias, dtype, backend)
+        super().__init__(
+            shape, axis, eps, affine, bias, (activation, negative_slope), dtype, backend
+        )
 
 
 class RMSNorm(_OverFeatures):
@@ -224,10 +253,14 @@ class RMSNorm(_OverFeatures):
         eps: float = 1e-5,
         affine: bool = True,
         bias: bool = False,
+        activation: Activation = None,
+        negative_slope: float = 0.01,
         dtype: DTypeLike = "float32",
         backend: Backend = None,
     ) -> None:
-        super().__init__(shape, axis, eps, affine, bias, dtype, backend)
+        super().__init__(
+            shape, axis, eps, affine, bias, (activation, negative_slope), dtype, backend
+        )
 
 
 class _OverChannels(Layer):
@@ -237,13 +270,22 @@ class _OverChannels(Layer):
         super().__init__((self.channels,), *options)
 
     def _normalize(
-        self, name: str, groups: int, x: Array, mask: Any, mean: Any = None, var: Any = None
+        self,
+        name: str,
+        groups: int,
+        x: Array,
+        mask: Any,
+        skip: Any,
+        mean: Any = None,
+        var: Any = None,
     ) -> tuple[Array, Saved]:
         axis = self.channel_axis
         if self.weight is None and (getattr(x, "shape", None), axis) != self._checked:
             self._check_features(x, axis, (self.channels,))
-        options = name, axis, self.eps, groups
-        inputs = x, self.weight, self.bias, mask, None, mean, var
+        options: Any = name, axis, self.eps, groups
+        inputs: Any = x, self.weight, self.bias, mask, None, mean, var
+        if self.activation is not None or skip is not None:
+            options, inputs = self._with_epilogue(options, inputs, skip)
         return ROUTES.get(type(x), route)(options, None, self.backend, True, inputs, None)
 
 
@@ -266,14 +308,18 @@ class GroupNorm(_OverChannels):
         eps: float = 1e-5,
         affine: bool = True,
         bias: bool = True,
+        activation: Activation = None,
+        negative_slope: float = 0.01,
         dtype: DTypeLike = "float32",
         backend: Backend = None,
     ) -> None:
-        super().__init__(channels, channel_axis, eps, affine, bias, dtype, backend)
+        super().__init__(
+            channels, channel_axis, eps, affine, bias, (activation, negative_slope), dtype, backend
+        )
         self.groups = checks.groups(groups, self.channels)
 
-    def _forward(self, x: Array, mask: Array | None) -> tuple[Array, Saved]:
-        return self._normalize("group_norm", self.groups, x, mask)
+    def _forward(self, x: Array, mask: Array | None, skip: Array | None) -> tuple[Array, Saved]:
+        return self._normalize("group_norm", self.groups, x, mask, skip)
 
 
 class _Tracking(_OverChannels):
@@ -300,27 +346,27 @@ class _Tracking(_OverChannels):
             _state.check_targets(self._present(_STATISTICS))
             self.running_mean[...], self.running_var[...], self.num_batches_tracked[...] = 0, 1, 0
 
-    def _forward(self, x: Array, mask: Array | None) -> tuple[Array, Saved]:
+    def _forward(self, x: Array, mask: Array | None, skip: Array | None) -> tuple[Array, Saved]:
         mean, var = self.running_mean, self.running_var
         if mean is not None and not self.training:
-            return self._normalize("batch_norm", 1, x, mask, mean, var)
-        if type(x) is not np.ndarray and (result := self._tracked_on_gpu(x, mask)):
+            return self._normalize("batch_norm", 1, x, mask, skip, mean, var)
+        if type(x) is not np.ndarray and (result := self._tracked_on_gpu(x, mask, skip)):
             return result
-        _, saved = result = self._normalize(self._name, 1, x, mask)
+        _, saved = result = self._normalize(self._name, 1, x, mask, skip)
         if mean is not None and not advanced_in_place(
             saved, mean, var, self.num_batches_tracked, self._momentum, self.unbiased
         ):
             self._track(saved)
         return result
 
-    def _tracked_on_gpu(self, x: Array, mask: Array | None) -> Any:
+    def _tracked_on_gpu(self, x: Array, mask: Array | None, skip: Array | None) -> Any:
         state = self.running_mean, self.running_var, self.num_batches_tracked
         if library_of(type(x)) != "CUDA" or self.running_mean is None or self.backend == "cpu":
             return None
-        options, inputs = (
-            (self._name, self.channel_axis, self.eps),
-            (x, self.weight, self.bias, mask),
-        )
+        options: Any = self._name, self.channel_axis, self.eps
+        inputs: Any = x, self.weight, self.bias, mask
+        if self.activation is not None or skip is not None:
+            options, inputs = self._with_epilogue(options, inputs, skip)
         operation, inputs = prepare(arrays_of(x), options, inputs)
         program = tracking(operation, state, self._momentum, self.unbiased)
         return program and program(inputs, state)
@@ -371,10 +417,14 @@ class BatchNorm(_Tracking):
         track_running_stats: bool = True,
         affine: bool = True,
         bias: bool = True,
+        activation: Activation = None,
+        negative_slope: float = 0.01,
         dtype: DTypeLike = "float32",
         backend: Backend = None,
     ) -> None:
-        super().__init__(channels, channel_axis, eps, affine, bias, dtype, backend)
+        super().__init__(
+            channels, channel_axis, eps, affine, bias, (activation, negative_slope), dtype, backend
+        )
         self._start(track_running_stats, momentum, unbiased, dtype)
 
 
@@ -397,10 +447,14 @@ class InstanceNorm(_Tracking):
         track_running_stats: bool = False,
         affine: bool = False,
         bias: bool = True,
+        activation: Activation = None,
+        negative_slope: float = 0.01,
         dtype: DTypeLike = "float32",
         backend: Backend = None,
     ) -> None:
-        super().__init__(channels, channel_axis, eps, affine, bias, dtype, backend)
+        super().__init__(
+            channels, channel_axis, eps, affine, bias, (activation, negative_slope), dtype, backend
+        )
         self._start(track_running_stats, momentum, unbiased, dtype)
 
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
 
-from normkit._calls.saved import Gradients, gradients_of
+from normkit._calls.saved import Gradients
 from normkit._calls.steps import Stage, Steps
 from normkit._core import checks
 from normkit._core.arrays import Arrays
@@ -98,10 +98,9 @@ class Backward:
             gradients[each.name] = p.converted(buffers.get(each.gradient.name), own, form)
         if shared:
             gradients["residual"] = gradients["x"]
-        dskip = gradients.pop("skip")
-        if dskip is None:
+        if gradients["skip"] is None:  # a program builds a bare tuple without calling Python
             return p.returning(Gradients(**gradients))
-        return p.returning(p.call(gradients_of, *gradients.values(), dskip))
+        return p.returning(p.call(Gradients, *gradients.values()))
 
     def _stage(self, forms: Any) -> Stage:
         plan = self._plan

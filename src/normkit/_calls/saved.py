@@ -1,7 +1,7 @@
 """What a forward call hands to `backward`, and what that returns."""
 
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from normkit._core.backend import Array
 from normkit._core.operands import DIFFERENTIABLE, INPUTS, names
@@ -25,20 +25,28 @@ class Gradients(_Gradients):
     It unpacks as `x, weight, bias, residual`. That of the skip is the attribute `skip`.
     """
 
-    __slots__ = ()
     skip: Array = None
+    # With it, PyTorch's pytrees would take this for a mere named tuple, and drop the skip.
+    _make = None  # type: ignore[assignment]
 
+    def __new__(
+        cls, x: Array, weight: Array, bias: Array, residual: Array, skip: Array = None
+    ) -> Self:
+        made = tuple.__new__(cls, (x, weight, bias, residual))
+        if skip is not None:
+            made.skip = skip
+        return made
 
-class _WithSkip(Gradients):
-    """Unlike its base, it has room for an attribute."""
+    def _asdict(self) -> dict[str, Array]:
+        return super()._asdict() | vars(self)
 
+    def _replace(self, /, **changes: Array) -> Self:  # type: ignore[override]
+        return type(self)(**self._asdict() | changes)
 
-def gradients_of(x: Array, weight: Array, bias: Array, residual: Array, skip: Array) -> Gradients:
-    if skip is None:
-        return Gradients(x, weight, bias, residual)
-    made = _WithSkip(x, weight, bias, residual)
-    made.skip = skip
-    return made
+    __replace__ = _replace
+
+    def __repr__(self) -> str:
+        return f"Gradients({', '.join(f'{n}={g!r}' for n, g in self._asdict().items())})"
 
 
 class Saved:

@@ -9,7 +9,7 @@ import numpy as np
 from normkit._arrays.gpu import staging
 from normkit._arrays.host import HOST
 from normkit._calls.operation import prepare, run
-from normkit._calls.saved import Gradients, Saved, differentiable_of, gradients_of
+from normkit._calls.saved import Gradients, Saved, differentiable_of
 from normkit._core import checks
 from normkit._core.backend import Array
 from normkit._core.layout import dense, memory_order
@@ -45,7 +45,7 @@ class SavedOnGpu:
             if array is not None:
                 checks.floating(name, HOST.form(array).dtype)
             gradients.append(_upload(array))
-        return gradients_of(*map(_download, differentiable_of(self._saved.backward(*gradients))))
+        return Gradients(*map(_download, differentiable_of(self._saved.backward(*gradients))))
 
     @property
     def moments(self) -> Moments:

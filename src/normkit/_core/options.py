@@ -72,9 +72,15 @@ class Options(NamedTuple):
             axis = checks.integer("axis", self.axis)
         groups, eps = checks.integer("groups", self.groups), checks.real("eps", self.eps)
         dropout = checks.real("dropout", self.dropout, most=1)
-        activation = checks.one_of("activation", self.activation, ACTIVATIONS)
-        slope = checks.real("negative_slope", self.negative_slope, least=-math.inf)
+        activation, slope = checked_activation(self.activation, self.negative_slope)
         return Options(self.name, axis, eps, groups, dropout, activation, slope)
+
+
+def checked_activation(activation: Any, negative_slope: Any) -> tuple[Any, float]:
+    return (
+        checks.one_of("activation", activation, ACTIVATIONS),
+        checks.real("negative_slope", negative_slope, least=-math.inf),
+    )
 
 
 def with_epilogue(

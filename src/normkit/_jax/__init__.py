@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from normkit._arrays.host import HOST
-from normkit._calls.saved import Gradients
+from normkit._calls.saved import Gradients, differentiable_of
 from normkit._core import checks
 from normkit._core.backend import FLOAT_NAMES
 from normkit._core.libraries import library_of
@@ -28,6 +28,13 @@ from normkit._jax.primitives import (
 from normkit._math.moments import FIELDS, Moments
 
 jax.tree_util.register_dataclass(Moments)
+# As a named tuple it would lose the skip.
+_KEYS = tuple(map(jax.tree_util.GetAttrKey, names(DIFFERENTIABLE)))
+jax.tree_util.register_pytree_with_keys(
+    Gradients,
+    lambda gradients: (list(zip(_KEYS, differentiable_of(gradients), strict=True)), None),
+    lambda _, leaves: Gradients(*leaves),
+)
 
 
 def route(
@@ -76,8 +83,8 @@ def _static(options: Options) -> Options:
     """The options as plain, hashable numbers."""
     if any(isinstance(option, jax.core.Tracer) for option in jax.tree.leaves(options)):
         raise TypeError(
-            f"an axis, groups, eps or dropout of {options.name} is traced: expected Python "
-            "numbers. Name the argument in jax.jit's static_argnames."
+            f"an axis, groups, eps, dropout or negative_slope of {options.name} is traced: "
+            "expected Python numbers. Name the argument in jax.jit's static_argnames."
         )
     return options.plain()
 
@@ -141,7 +148,8 @@ def _forward(options: Options, keep: bool, given: Named) -> Any:
     result = tuple(result) if plan.problem.add else result[0]
     if not keep:
         return result
-    return result, Saved(call, saved_arrays(arrays, results), plan.moments and _moments(results))
+    saved = saved_arrays(call, arrays, results)
+    return result, Saved(call, saved, plan.moments and _moments(results))
 
 
 def _moments(results: Named) -> Moments:

@@ -30,6 +30,7 @@ Names: TypeAlias = tuple[str, ...]
 _DIFFERENTIABLE = operands.names(operands.DIFFERENTIABLE)
 _SAVED = (*operands.names(operands.TAPED), "seed", "stats")
 _LIKE_X = operands.names(operands.INPUTS, operands.Role.DATA, operands.Role.MASK)
+_PARAMETERS = operands.names(operands.INPUTS, operands.Role.PARAMETER)
 
 
 class _Primitive(ABC):
@@ -160,7 +161,7 @@ class _Forward(_Primitive):
         more = ("stats",) if outputs and "stats" not in wanted else ()
         results, moved = self(call, arrays, wanted + more), {}
         if outputs and linear:
-            moved = TANGENT(call, saved_arrays(arrays, results) | linear, outputs)
+            moved = TANGENT(call, saved_arrays(call, arrays, results) | linear, outputs)
 
         others = ("x",) if "mean" in wanted else ("mean", "var")
         if moving := {name: tangents[name] for name in others if name in tangents}:
@@ -173,16 +174,18 @@ class _Forward(_Primitive):
         raise TypeError(f"{call.options.name} is not linear, so it has no transpose: use jax.vjp")
 
     def batch(self, call: Call, shared: Named, mapped: Named, wanted: Names) -> Named:
-        """Examples that share their parameters are one larger call."""
+        """Examples are one larger call, unless they differ in an array of a lower rank than x."""
         options = call.options
         apart = "stats" in wanted or options.dropout or options.norm.over_batch
-        if apart or not mapped.keys() <= set(_LIKE_X):
+        features = call.plan.roles.features
+        ranked = {*_LIKE_X, *(n for n in _PARAMETERS if _rank(call, n) > len(features))}
+        if apart or not mapped.keys() <= ranked:
             return super().batch(call, shared, mapped, wanted)
         size, shape = len(next(iter(mapped.values()))), call.plan.y.shape
         # Group and instance norm already have a batch axis, which the new one joins.
         joins = options.norm.per_example
         arrays = shared | mapped
-        for key in arrays.keys() & _LIKE_X:
+        for key in arrays.keys() & ranked:
             own = getattr(call.forms, key).shape
             if joins:
                 stacked = jnp.broadcast_to(arrays[key], (size, shape[0], *own[1:]))
@@ -252,10 +255,16 @@ class _Backward(_Primitive):
 FORWARD, TANGENT, BACKWARD = _Forward("forward"), _Tangent("tangent"), _Backward("backward")
 
 
-def saved_arrays(inputs: Named, results: Named) -> Named:
+def saved_arrays(call: Call, inputs: Named, results: Named) -> Named:
     """What the derivatives depend on. After a fused add, x is the total."""
     own = {"x": results.get("total", inputs["x"]), "stats": results["stats"]}
-    return {name: array for name, array in inputs.items() if name in _SAVED} | own
+    unread = () if call.options.activation else operands.FOR_ACTIVATION
+    return {name: a for name, a in inputs.items() if name in _SAVED and name not in unread} | own
+
+
+def _rank(call: Call, name: str) -> int:
+    form = getattr(call.forms, name)
+    return len(form.shape) if form else 0
 
 
 def _tangents(function: Any, arrays: Named, tangents: Named) -> Any:
@@ -274,7 +283,8 @@ def _kept(call: Call, arrays: Named) -> Any:
         return True
     ones = jnp.ones(call.plan.y.shape, jnp.float32)
     probe = {"x": ones, "residual": 0 * ones, "seed": arrays["seed"]}
-    return FORWARD(Call.of(call.options, probe, call.wide), probe, ("y", "total"))["total"] != 0
+    options = call.options._replace(activation=None)
+    return FORWARD(Call.of(options, probe, call.wide), probe, ("y", "total"))["total"] != 0
 
 
 def _varying_alike(arrays: Named) -> Named:

@@ -12,8 +12,12 @@ from typing import Any
 
 from normkit._core.backend import Array
 from normkit._core.plan import Plan
+from normkit._math import epilogue
 from normkit._math.moments import Moments
 from normkit._math.namespace import Differentiable
+
+_PIECEWISE_LINEAR = "relu", "relu6", "leaky_relu"
+_STRAIGHT = 1000.0  # beyond this, the other activations are z or 0, even in float64
 
 
 class _Centered:
@@ -131,11 +135,42 @@ class Formulas:
         return h.reshape(x.shape), lambda g: own.pull_back(g.reshape(h.shape)).reshape(x.shape)
 
     def output(self, h: Array) -> Array:
-        if self._inputs.weight is not None:
-            h = h * self.per_feature(self._inputs.weight)
-        if self._inputs.bias is not None:
-            h = h + self.per_feature(self._inputs.bias)
-        return self.hide(h)
+        z, problem = self._argument(h), self._plan.problem
+        if problem.activation is None:
+            return z
+        value, _ = _activations(self._space)[problem.activation]
+        if problem.activation in _PIECEWISE_LINEAR:
+            return self.hide(value(z, problem.negative_slope))
+        # A huge z in the formula would make derivatives of the form 0 * inf.
+        where, curve = self._space.xp.where, value(self._bounded(z), problem.negative_slope)
+        return self.hide(where(z > _STRAIGHT, z, where(z < -_STRAIGHT, 0, curve)))
+
+    def upstream(self, dy: Array, h: Array) -> Array:
+        """The gradient of the activation's argument."""
+        dy, problem = self.hide(self._space.cast(dy, self._dtype)), self._plan.problem
+        if problem.activation is None:
+            return dy
+        _, pull_back = _activations(self._space)[problem.activation]
+        return pull_back(dy, self._bounded(self._argument(h)), problem.negative_slope)
+
+    def weighted(self, values: Array) -> Array:
+        weight = self._inputs.weight
+        if weight is None:
+            return values
+        if weight.ndim == values.ndim:  # it may have entries, and so NaN, for masked elements alone
+            return values * self.hide(self.per_feature(weight))
+        return values * self.per_feature(weight)
+
+    def _argument(self, h: Array) -> Array:
+        z = self.weighted(h)
+        for term in (self._inputs.bias, self._inputs.skip):
+            if term is not None:
+                z = z + self.per_feature(term)
+        return self.hide(z)
+
+    def _bounded(self, z: Array) -> Array:
+        where = self._space.xp.where
+        return where(z > _STRAIGHT, _STRAIGHT, where(z < -_STRAIGHT, -_STRAIGHT, z))
 
     def moments(self, widen: Callable[[Array], Array]) -> Moments:
         """Those behind each statistic. Their parts pass through `widen` before they are joined."""
@@ -157,13 +192,25 @@ class Formulas:
         return x, valid, plan.statistic_axes
 
     def per_feature(self, values: Array) -> Array:
+        """At x's rank, which they may have already."""
         features, shape = self._plan.roles.features, self._inputs.x.shape
-        sizes = [size if axis in features else 1 for axis, size in enumerate(shape)]
-        return self._space.cast(values, self._dtype).reshape(sizes)
+        if values.ndim != len(shape):
+            values = values.reshape([n if a in features else 1 for a, n in enumerate(shape)])
+        return self._space.cast(values, self._dtype)
 
     def hide(self, values: Array) -> Array:
         valid = self._inputs.mask
         return values if valid is None else self._space.xp.where(valid, values, 0)
+
+
+def _activations(space: Differentiable) -> dict[str | None, Any]:
+    def normal(z: Array) -> tuple[Array, Array]:
+        density = space.xp.exp(z * z * -0.5) * (2 * math.pi) ** -0.5
+        return space.erfc(z * -math.sqrt(0.5)) / 2, density
+
+    return epilogue.formulas(
+        epilogue.Elementary(space.xp.where, lambda a, b, c: a * b + c, space.sigmoid, normal)
+    )
 
 
 def _reciprocal_root(space: Differentiable, spread: Array) -> Array:

@@ -63,6 +63,12 @@ class Differentiable(Namespace, ABC):
     def rsqrt(self, array: Array) -> Array: ...
 
     @abstractmethod
+    def sigmoid(self, array: Array) -> Array: ...
+
+    @abstractmethod
+    def erfc(self, array: Array) -> Array: ...
+
+    @abstractmethod
     def sum(self, array: Array, axes: tuple[int, ...]) -> Array:
         """The axes stay, with size 1."""
 
@@ -80,6 +86,12 @@ class TorchNamespace(Differentiable):
 
     def rsqrt(self, array: Array) -> Array:
         return array.rsqrt()
+
+    def sigmoid(self, array: Array) -> Array:
+        return array.sigmoid()
+
+    def erfc(self, array: Array) -> Array:
+        return array.erfc()
 
     def sum(self, array: Array, axes: tuple[int, ...]) -> Array:
         """One axis at a time, because PyTorch's sums over several lose accuracy in some layouts."""
@@ -130,6 +142,12 @@ class JaxNamespace(Differentiable):
 
     def rsqrt(self, array: Array) -> Array:
         return self._lax.rsqrt(array)
+
+    def sigmoid(self, array: Array) -> Array:
+        return self._lax.logistic(array)
+
+    def erfc(self, array: Array) -> Array:
+        return self._lax.erfc(array)
 
     def sum(self, array: Array, axes: tuple[int, ...]) -> Array:
         return array.sum(axes, keepdims=True)

@@ -10,9 +10,11 @@ from torch._prims_common import suggest_memory_format
 from torch.compiler import is_exporting
 from torch.jit import is_tracing
 
+from normkit._core.options import with_epilogue
 from normkit.torch._context import TRACEABLE
 from normkit.torch._route import route
 from normkit.torch._running import Running, track, tracked_on_gpu
+from normkit.torch._unfused import Epilogue
 
 _CUDA_HAS_KERNELS = torch.version.hip is None
 _AUTOCAST_TO_FLOAT32 = {
@@ -50,24 +52,50 @@ def standard_layout(x: Tensor) -> Tensor:
     return x if x.is_contiguous() else x.contiguous(memory_format=suggest_memory_format(x))
 
 
+def rows_in_order(x: Tensor) -> bool:
+    """Whether x's result is contiguous anyway. Kernels step over gaps between rows."""
+    steps = x.stride()
+    return steps[-1] == 1 and all(steps[axis] >= steps[axis + 1] for axis in range(x.ndim - 1))
+
+
 def over_channels(
-    name: str, x: Tensor, weight: Any, bias: Any, eps: float, mask: Any, running: Running | None
+    name: str,
+    x: Tensor,
+    weight: Any,
+    bias: Any,
+    eps: float,
+    mask: Any,
+    running: Running | None,
+    epilogue: Epilogue | None,
 ) -> Tensor:
     """Batch or instance norm by x's own statistics, which the running ones then take in."""
-    inputs = x, weight, bias, mask
+    options: Any = name, 1, eps
+    inputs: Any = x, weight, bias, mask
+    if epilogue:
+        options, inputs = with_epilogue(options, inputs, *epilogue)
     if running is None:
-        return route((name, 1, eps), None, None, False, inputs, None)
-    if x.is_cuda and (y := tracked_on_gpu((name, 1, eps), inputs, running)) is not None:
+        return route(options, None, None, False, inputs, None)
+    if x.is_cuda and (y := tracked_on_gpu(options, inputs, running)) is not None:
         return y
-    y, saved = route((name, 1, eps), None, None, True, inputs, None)
+    y, saved = route(options, None, None, True, inputs, None)
     track(running, saved.fields)
     return y
 
 
 def by_running(
-    x: Tensor, weight: Any, bias: Any, eps: float, mask: Any, mean: Any, var: Any
+    x: Tensor,
+    weight: Any,
+    bias: Any,
+    eps: float,
+    mask: Any,
+    mean: Any,
+    var: Any,
+    epilogue: Epilogue | None,
 ) -> Tensor:
     if mean is None or var is None:
         raise ValueError("running_mean or running_var is None: expected both, in evaluation mode")
-    inputs = x, weight, bias, mask, None, mean, var
-    return route(("batch_norm", 1, eps), None, None, False, inputs, None)
+    options: Any = "batch_norm", 1, eps
+    inputs: Any = x, weight, bias, mask, None, mean, var
+    if epilogue:
+        options, inputs = with_epilogue(options, inputs, *epilogue)
+    return route(options, None, None, False, inputs, None)

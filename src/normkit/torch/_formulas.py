@@ -53,10 +53,12 @@ def backward(plan: Plan, tape: Any, seed: Any, dy: Any, dtotal: Any) -> tuple[An
     dx: Any = None
     if dy is not None:
         h, pull_back = formulas.normalized(tape.x)
-        terms["bias"] = dy = formulas.hide(dy.to(work))
+        terms["bias"] = dz = formulas.upstream(dy, h)
         if tape.weight is not None:
-            terms["weight"], dy = dy * h, dy * formulas.per_feature(tape.weight)
-        dx = pull_back(dy)
+            terms["weight"] = dz * h
+        if plan.problem.skip:
+            terms["skip"] = dz.clone()
+        dx = pull_back(formulas.weighted(dz))
     if dtotal is not None:
         dx = dtotal.to(work) if dx is None else dx + dtotal
     if dx is not None:
@@ -65,15 +67,21 @@ def backward(plan: Plan, tape: Any, seed: Any, dy: Any, dtotal: Any) -> tuple[An
         if plan.problem.add:
             terms["residual"] = dx.clone()
 
-    others = tuple(axis for axis in range(tape.x.ndim) if axis not in plan.roles.features)
-
     def gradient(name: str, role: Role) -> Tensor | None:
         if name not in terms or (form := getattr(plan.gradients, name)) is None:
             return None
         term = terms[name]
-        return _as(term if role is Role.DATA else _SPACE.sum(term, others).squeeze(others), form)
+        return _as(term if role is Role.DATA else _summed(plan, term, form), form)
 
     return tuple(gradient(each.name, each.role) for each in DIFFERENTIABLE)
+
+
+def _summed(plan: Plan, term: Tensor, parameter: Form) -> Tensor:
+    """Over the axes that the parameter does not vary along."""
+    if len(parameter.shape) == term.ndim:
+        return _SPACE.sum(term, tuple(axis for axis, n in enumerate(parameter.shape) if n == 1))
+    others = tuple(axis for axis in range(term.ndim) if axis not in plan.roles.features)
+    return _SPACE.sum(term, others).squeeze(others)
 
 
 def standardized(

@@ -1,4 +1,4 @@
-"""PyTorch's norm layers with another `forward`, which also takes a mask.
+"""PyTorch's norm layers with another `forward`, which also takes a mask and a skip.
 
 `convert` changes only a layer's class, so these must work with no state beyond PyTorch's.
 Pickles of format 1 name this module.
@@ -14,8 +14,8 @@ from torch import Tensor, fx, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
 
-from normkit._core.options import Axis
-from normkit.torch import functional
+from normkit._core.options import Activation, Axis, checked_activation
+from normkit.torch import _unfused, functional
 from normkit.torch._drop_in import by_running, left_to_pytorch, over_channels, standard_layout
 from normkit.torch._running import Running, running_of
 
@@ -27,12 +27,33 @@ def named_layers(model: nn.Module) -> dict[str, nn.Module]:
 
 
 class NormkitLayer(nn.Module):
+    # A converted subclass may well have an `activation` of its own.
+    fused_activation: Activation = None
+    fused_negative_slope = 0.01
+
+    def _fuse(self, activation: Activation, negative_slope: float) -> None:
+        checked = checked_activation(activation, negative_slope)
+        self.fused_activation, self.fused_negative_slope = checked
+
+    def _epilogue(self, skip: Tensor | None) -> _unfused.Epilogue | None:
+        if self.fused_activation is None and skip is None:
+            return None
+        return self.fused_activation, self.fused_negative_slope, skip
+
+    def extra_repr(self) -> str:
+        words = super().extra_repr()
+        if self.fused_activation is not None:
+            words += f", activation={self.fused_activation!r}"
+        if self.fused_activation == "leaky_relu":
+            words += f", negative_slope={self.fused_negative_slope}"
+        return words
+
     def _get_name(self) -> str:
         return f"normkit.{type(self).__name__}"
 
-    def _as_leaf(self, input: Any, mask: Any) -> Any:
+    def _as_leaf(self, input: Any, mask: Any, skip: Any) -> Any:
         """Stay one node in a `torch.fx` graph, as PyTorch's layers do."""
-        options = {} if mask is None else {"mask": mask}
+        options = {name: t for name, t in (("mask", mask), ("skip", skip)) if t is not None}
         path = input.tracer.path_of_module(self)
         return input.tracer.create_proxy("call_module", path, (input,), options)
 
@@ -61,16 +82,30 @@ class LayerNorm(_OverAxes, nn.LayerNorm):
         dtype: Any = None,
         *,
         axis: Axis | None = None,
+        activation: Activation = None,
+        negative_slope: float = 0.01,
     ) -> None:
         super().__init__(normalized_shape, eps, elementwise_affine, bias, device, dtype)  # type: ignore[arg-type]
         self.normalized_axis = axis
+        self._fuse(activation, negative_slope)
 
-    def forward(self, input: Tensor, mask: Tensor | None = None) -> Tensor:
+    def forward(
+        self, input: Tensor, mask: Tensor | None = None, *, skip: Tensor | None = None
+    ) -> Tensor:
         if isinstance(input, fx.Proxy):
-            return self._as_leaf(input, mask)
+            return self._as_leaf(input, mask, skip)
         shape, axis = self.normalized_shape, self.normalized_axis
         return functional.layer_norm(
-            input, shape, self.weight, self.bias, self.eps, axis=axis, mask=mask
+            input,
+            shape,
+            self.weight,
+            self.bias,
+            self.eps,
+            axis=axis,
+            mask=mask,
+            skip=skip,
+            activation=self.fused_activation,
+            negative_slope=self.fused_negative_slope,
         )
 
 
@@ -86,34 +121,98 @@ class RMSNorm(_OverAxes, nn.RMSNorm):
         dtype: Any = None,
         *,
         axis: Axis | None = None,
+        activation: Activation = None,
+        negative_slope: float = 0.01,
     ) -> None:
         super().__init__(normalized_shape, eps, elementwise_affine, device, dtype)  # type: ignore[arg-type]
         self.normalized_axis = axis
+        self._fuse(activation, negative_slope)
 
-    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+    def forward(
+        self, x: Tensor, mask: Tensor | None = None, *, skip: Tensor | None = None
+    ) -> Tensor:
         if isinstance(x, fx.Proxy):
-            return self._as_leaf(x, mask)
+            return self._as_leaf(x, mask, skip)
         shape, axis = self.normalized_shape, self.normalized_axis
-        return functional.rms_norm(x, shape, self.weight, self.eps, axis=axis, mask=mask)
+        return functional.rms_norm(
+            x,
+            shape,
+            self.weight,
+            self.eps,
+            axis=axis,
+            mask=mask,
+            skip=skip,
+            activation=self.fused_activation,
+            negative_slope=self.fused_negative_slope,
+        )
 
 
 class GroupNorm(NormkitLayer, nn.GroupNorm):
     """`torch.nn.GroupNorm`."""
 
-    def forward(self, input: Tensor, mask: Tensor | None = None) -> Tensor:
+    def __init__(
+        self,
+        num_groups: int,
+        num_channels: int,
+        eps: float = 1e-5,
+        affine: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        activation: Activation = None,
+        negative_slope: float = 0.01,
+        **others: Any,
+    ) -> None:
+        super().__init__(num_groups, num_channels, eps, affine, device, dtype, **others)
+        self._fuse(activation, negative_slope)
+
+    def forward(
+        self, input: Tensor, mask: Tensor | None = None, *, skip: Tensor | None = None
+    ) -> Tensor:
         if isinstance(input, fx.Proxy):
-            return self._as_leaf(input, mask)
+            return self._as_leaf(input, mask, skip)
         groups = self.num_groups
-        return functional.group_norm(input, groups, self.weight, self.bias, self.eps, mask=mask)
+        return functional.group_norm(
+            input,
+            groups,
+            self.weight,
+            self.bias,
+            self.eps,
+            mask=mask,
+            skip=skip,
+            activation=self.fused_activation,
+            negative_slope=self.fused_negative_slope,
+        )
 
 
 class BatchNormLayer(NormkitLayer, _BatchNorm):
-    def forward(self, input: Tensor, mask: Tensor | None = None) -> Tensor:
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        activation: Activation = None,
+        negative_slope: float = 0.01,
+        **others: Any,
+    ) -> None:
+        options: Any = num_features, eps, momentum, affine, track_running_stats, device, dtype
+        super().__init__(*options, **others)
+        self._fuse(activation, negative_slope)
+
+    def forward(
+        self, input: Tensor, mask: Tensor | None = None, *, skip: Tensor | None = None
+    ) -> Tensor:
         if isinstance(input, fx.Proxy):
-            return self._as_leaf(input, mask)
-        weight = self.weight
+            return self._as_leaf(input, mask, skip)
+        weight, epilogue = self.weight, self._epilogue(skip)
         if mask is None and left_to_pytorch(input, weight):
-            return super().forward(input)
+            _unfused.check(input, epilogue)
+            return _unfused.finished(super().forward(input), epilogue)
         self._check_input_dim(input)
         x = standard_layout(input)
         if self.training:
@@ -121,8 +220,8 @@ class BatchNormLayer(NormkitLayer, _BatchNorm):
         else:
             running, mean, var = None, self.running_mean, self.running_var
             if mean is not None or var is not None:
-                return by_running(x, weight, self.bias, self.eps, mask, mean, var)
-        return over_channels("batch_norm", x, weight, self.bias, self.eps, mask, running)
+                return by_running(x, weight, self.bias, self.eps, mask, mean, var, epilogue)
+        return over_channels("batch_norm", x, weight, self.bias, self.eps, mask, running, epilogue)
 
     def _running(self) -> Running | None:
         if not self.track_running_stats:
@@ -144,12 +243,33 @@ class BatchNorm3d(BatchNormLayer, nn.BatchNorm3d):
 
 
 class _InstanceNormLayer(NormkitLayer, _InstanceNorm):
-    def forward(self, input: Tensor, mask: Tensor | None = None) -> Tensor:
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = False,
+        track_running_stats: bool = False,
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        activation: Activation = None,
+        negative_slope: float = 0.01,
+        **others: Any,
+    ) -> None:
+        options: Any = num_features, eps, momentum, affine, track_running_stats, device, dtype
+        super().__init__(*options, **others)
+        self._fuse(activation, negative_slope)
+
+    def forward(
+        self, input: Tensor, mask: Tensor | None = None, *, skip: Tensor | None = None
+    ) -> Tensor:
         if isinstance(input, fx.Proxy):
-            return self._as_leaf(input, mask)
+            return self._as_leaf(input, mask, skip)
         self._check_input_dim(input)
         if input.ndim == self._get_no_batch_dim():
-            return self.forward(input[None], None if mask is None else mask[None])[0]
+            mask, skip = (each if each is None else each[None] for each in (mask, skip))
+            return _InstanceNormLayer.forward(self, input[None], mask, skip=skip)[0]
         if input.shape[1] != self.num_features and not self.affine:
             warnings.warn(
                 f"input has {input.shape[1]} channels, but num_features is {self.num_features}",
@@ -165,6 +285,9 @@ class _InstanceNormLayer(NormkitLayer, _InstanceNorm):
             self.momentum or 0.0,
             self.eps,
             mask=mask,
+            skip=skip,
+            activation=self.fused_activation,
+            negative_slope=self.fused_negative_slope,
         )
 
 

@@ -15,10 +15,12 @@ from torch import Tensor
 
 from normkit._calls.operation import prepare
 from normkit._calls.saved import differentiable_of, saved_inputs_of
+from normkit._core.arrays import Form
 from normkit._core.backend import MOMENT_FIELDS, STATS_FIELDS, DeviceSeed
 from normkit._core.layout import dense, fits, memory_order
 from normkit._core.operands import (
     DIFFERENTIABLE,
+    FOR_ACTIVATION,
     INPUTS,
     TAPED,
     Inputs,
@@ -40,9 +42,8 @@ for _schema in SCHEMAS:
     _library.define(_schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
 _NORM, _NORM_BACKWARD = torch.ops.normkit.norm.default, torch.ops.normkit.norm_backward.default
 
-# Backward needs to know only that these were there, so x stands in for them.
 _NOT_KEPT = tuple(each.name for each in INPUTS if each.role is Role.DATA and not each.saved)
-_LIKE_X = names(INPUTS, Role.DATA)
+_like_x_of = attrgetter(*names(INPUTS, Role.DATA))
 _IS_PARAMETER = tuple(each.role is Role.PARAMETER for each in DIFFERENTIABLE)
 _taped_of = attrgetter(*names(TAPED))
 
@@ -53,9 +54,33 @@ def forward(plan: Plan, inputs: Any, seed: Any) -> Any:
     return Results(y, total if plan.problem.add else None, stats, fields if plan.moments else None)
 
 
-def tape_of(inputs: Any, total: Any) -> Any:
+def tape_of(plan: Plan, inputs: Any, total: Any) -> Any:
     """The `Inputs` that `backward` takes. The total is None unless there was a fused add."""
-    return inputs._replace(x=inputs.x if total is None else total, **dict.fromkeys(_NOT_KEPT))
+    unread = dict.fromkeys(_NOT_KEPT if plan.problem.activation else _NOT_KEPT + FOR_ACTIVATION)
+    return inputs._replace(x=inputs.x if total is None else total, **unread)
+
+
+def _with_stand_ins(plan: Plan, tape: Any) -> Any:
+    """The operator plans the call again, from the shapes and dtypes of inputs that it never reads.
+
+    After a fused add, it takes the total in the residual's place.
+    """
+    x, forms, stand_ins = tape.x, plan.gradients, {}
+
+    def like_x(form: Form) -> Tensor:
+        dtype = TORCH_DTYPES[form.dtype]
+        return x if x.dtype == dtype else torch.empty_like(x, dtype=dtype)
+
+    if plan.problem.add:
+        stand_ins |= {"x": like_x(forms.x), "residual": x}
+    if forms.skip and tape.skip is None:
+        stand_ins["skip"] = like_x(forms.skip)
+    if forms.bias and tape.bias is None:
+        shape = forms.bias.shape
+        axes = range(x.ndim) if len(shape) == x.ndim else plan.roles.features
+        sizes = [1 if n == 1 else x.shape[axis] for axis, n in zip(axes, shape, strict=True)]
+        stand_ins["bias"] = x.new_empty(sizes, dtype=TORCH_DTYPES[forms.bias.dtype])
+    return tape._replace(**stand_ins)
 
 
 def backward(plan: Plan, tape: Any, seed: Any, stats: Any, dy: Any, dtotal: Any) -> tuple[Any, ...]:
@@ -69,10 +94,7 @@ def backward(plan: Plan, tape: Any, seed: Any, stats: Any, dy: Any, dtotal: Any)
         or not (_context.in_memory(dy) and _context.in_memory(dtotal))
     ):
         return _formulas.backward(plan, tape, seed, dy, dtotal)
-    inputs = tape._replace(**{name: tape.x for name in _NOT_KEPT if getattr(plan.forms, name)})
-    if plan.problem.add and dy.dtype == TORCH_DTYPES[plan.y.dtype] != tape.x.dtype:
-        inputs = inputs._replace(x=dy)  # for its dtype, which dx gets. The residual is the total.
-    arguments = _arguments(plan, inputs, seed)
+    arguments = _arguments(plan, _with_stand_ins(plan, tape), seed)
     gradients = _NORM_BACKWARD(dy, dtotal, stats, plan.order, *arguments)
     return tuple(
         form and gradient.to(TORCH_DTYPES[form.dtype])
@@ -146,12 +168,14 @@ def _run_backward(dy: Tensor, dtotal: Any, stats: Tensor, order: Any, *arguments
     operation, inputs = prepare(arrays, options, inputs)
     plan = operation.plan
     # The order of the stats follows forward's layout, which x may have lost while it was saved.
-    made = [form for form in map(plan.gradients._asdict().get, _LIKE_X) if form]
-    if plan.order != tuple(order) or not all(fits(f, dense(f.shape, f.dtype, order)) for f in made):
-        distinct = {id(t): t for t in map(inputs._asdict().get, _LIKE_X) if t is not None}
-        copies = {
-            key: _new(t, order, NUMPY_DTYPES[t.dtype]).copy_(t) for key, t in distinct.items()
-        }
+    astray = {
+        id(t): t
+        for t, form in zip(_like_x_of(inputs), _like_x_of(plan.gradients), strict=True)
+        if form
+        and not (plan.order == (*order,) and fits(form, dense(form.shape, form.dtype, order)))
+    }
+    if astray:
+        copies = {key: _new(t, order, NUMPY_DTYPES[t.dtype]).copy_(t) for key, t in astray.items()}
         inputs = Inputs(*(copies.get(id(t), t) for t in inputs))
         operation, inputs = prepare(arrays, options, inputs)
     if not x.numel():  # the plan counts statistics differently, and reads none
@@ -159,7 +183,7 @@ def _run_backward(dy: Tensor, dtotal: Any, stats: Tensor, order: Any, *arguments
     expected = plan.stats.shape, TORCH_DTYPES[plan.stats.dtype], x.device
     if (stats.shape, stats.dtype, stats.device) != expected:
         raise ValueError("stats are not those that normkit::norm returned for these arguments")
-    inputs = tape_of(inputs, inputs.residual)
+    inputs = tape_of(plan, inputs, inputs.residual)
     saved = SavedArrays(*saved_inputs_of(inputs), stats.contiguous())
     gradients = differentiable_of(operation.backward(saved, dy, dtotal, seed=_seed(seed, x)))
     both = zip(gradients, _IS_PARAMETER, strict=True)
@@ -189,7 +213,8 @@ class NormkitOperator(torch.autograd.Function):
         ctx.plan = plan = plan_of(options, inputs)
         if inputs.mean is not None:
             inputs = inputs._replace(mean=inputs.mean.clone(), var=inputs.var.clone())
-        ctx.save_for_backward(*tape_of(inputs, total if plan.problem.add else None), seed, stats)
+        tape = tape_of(plan, inputs, total if plan.problem.add else None)
+        ctx.save_for_backward(*tape, seed, stats)
         ctx.mark_non_differentiable(stats, fields, *([] if plan.problem.add else [total]))
         ctx.set_materialize_grads(False)
         return results

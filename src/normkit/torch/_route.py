@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import is_grad_enabled
 from torch.compiler import is_dynamo_compiling
+from torch.utils import _pytree as pytree
 
 from normkit._calls.operation import Operation, prepare, validating
 from normkit._calls.saved import Gradients, Saved
 from normkit._core import checks
-from normkit._core.operands import INPUTS, TAPED, Inputs, names
+from normkit._core.operands import FOR_ACTIVATION, INPUTS, TAPED, Inputs, names
 from normkit._core.options import Options
 from normkit._math.moments import Moments
 from normkit._native.memo import Memo
@@ -24,8 +25,19 @@ from normkit.torch._dropout import draw_seed
 from normkit.torch._operators import differentiates
 from normkit.torch._tensors import ARRAYS, misaligned, number, unpack
 
-_TAPED_BESIDE_X = tuple(name for name in names(TAPED) if name != "x")
-_taped_beside_x = attrgetter(*_TAPED_BESIDE_X)
+_ALWAYS_READ = tuple(name for name in names(TAPED) if name not in ("x", *FOR_ACTIVATION))
+_always_read, _read_by_activation = attrgetter(*_ALWAYS_READ), attrgetter(*FOR_ACTIVATION)
+
+pytree.register_pytree_node(
+    Gradients,
+    lambda gradients: ([*gradients._asdict().values()], None),
+    lambda leaves, _: Gradients(*leaves),
+    serialized_type_name="normkit.Gradients",
+    flatten_with_keys_fn=lambda gradients: (
+        [(pytree.GetAttrKey(name), each) for name, each in gradients._asdict().items()],
+        None,
+    ),
+)
 
 
 def route(
@@ -42,6 +54,8 @@ def _named(options: Any, backend: Any, inputs: Any) -> tuple[Options, Any]:
         checks.backend(backend, inputs.x.device.type)
     if type(options.eps) is not float:
         options = options._replace(eps=number(options.eps))
+    if type(options.negative_slope) is not float:
+        options = options._replace(negative_slope=number(options.negative_slope))
     return options, inputs
 
 
@@ -159,7 +173,9 @@ class SavedTensors:
 
     def _versions(self) -> list[int | None]:
         """Autograd's counts of changes in place. Inference tensors have none."""
-        read = self.inputs.x if self.total is None else self.total, *_taped_beside_x(self.inputs)
+        read = self.inputs.x if self.total is None else self.total, *_always_read(self.inputs)
+        if self.options.activation is not None:
+            read += _read_by_activation(self.inputs)
         return [None if t is None or t.is_inference() else t._version for t in read]
 
     def _check_unchanged(self) -> None:
@@ -167,8 +183,8 @@ class SavedTensors:
             return
         if (versions := self._versions()) == self.versions:
             return
-        titles = "x" if self.total is None else "total", *_TAPED_BESIDE_X
-        for name, old, new in zip(titles, self.versions, versions, strict=True):
+        titles = "x" if self.total is None else "total", *_ALWAYS_READ, *FOR_ACTIVATION
+        for name, old, new in zip(titles, self.versions, versions, strict=False):
             if old != new:
                 raise RuntimeError(
                     f"{name} has been modified by an inplace operation since the forward call: "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ast import literal_eval
 from operator import itemgetter
 from typing import Any
 
@@ -13,6 +14,7 @@ _STORED = (
     *("Tensor x", "Tensor? weight", "Tensor? bias", "Tensor? mask", "Tensor? residual"),
     *("Tensor? mean", "Tensor? var", "Tensor? seed"),
     *("str name", "int[] axes", "int groups", "float eps", "float dropout"),
+    *("Tensor? skip=None", "str? activation=None", "float negative_slope=0.01"),
 )
 _UNEXPOSED = ("mean_rest",)  # only SyncBatchNorm has it, which does without the operators
 
@@ -38,9 +40,10 @@ SCHEMAS = (
 )
 
 _PLACES = {name: place for place, name in enumerate(NAMES + _UNEXPOSED)}
-_ABSENT = (None,) * len(_PLACES)  # PyTorch leaves out the last arguments if they are None
+# PyTorch leaves out the last arguments if they have their default values.
+_DEFAULTS = tuple(literal_eval(a.partition("=")[2] or "None") for a in _ARGUMENTS + _UNEXPOSED)
 _inputs_of = itemgetter(*map(_PLACES.get, names(INPUTS)))
-_others_of = itemgetter(*map(_PLACES.get, ("seed", "name", "axes", "eps", "groups", "dropout")))
+_others_of = itemgetter(*map(_PLACES.get, ("seed", "name", "axes", *Options._fields[2:])))
 
 
 def packed(options: Options, inputs: Any, seed: Any) -> tuple[Any, ...]:
@@ -52,11 +55,12 @@ def packed(options: Options, inputs: Any, seed: Any) -> tuple[Any, ...]:
 
 def tensors_in(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
     """In the order of `Inputs`."""
-    return _inputs_of(arguments + _ABSENT)
+    return _inputs_of(arguments + _DEFAULTS[len(arguments) :])
 
 
 def unpacked(arguments: tuple[Any, ...]) -> tuple[Options, Any, Any]:
     """The options, the `Inputs` and the seed."""
-    seed, name, axes, eps, groups, dropout = _others_of(arguments)
+    arguments += _DEFAULTS[len(arguments) :]
+    seed, name, axes, *others = _others_of(arguments)
     axis = axes[0] if NORMS[name].over_channels else tuple(axes)
-    return Options(name, axis, eps, groups, dropout), Inputs._make(tensors_in(arguments)), seed
+    return Options(name, axis, *others), Inputs._make(_inputs_of(arguments)), seed

@@ -15,9 +15,9 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from normkit._calls.operation import prepare
 from normkit._core.backend import MOMENT_FIELDS
 from normkit._core.operands import Inputs, SavedArrays
-from normkit._core.options import Options
+from normkit._core.options import Activation, Options
 from normkit._math.moments import FIELDS, Moments, fields_of
-from normkit.torch import _context
+from normkit.torch import _context, _unfused
 from normkit.torch._drop_in import standard_layout
 from normkit.torch._modules import (
     BatchNorm1d,
@@ -57,30 +57,37 @@ class SyncBatchNorm(BatchNormLayer):
         dtype: Any = None,
         *,
         bias: bool = True,
+        activation: Activation = None,
+        negative_slope: float = 0.01,
     ) -> None:
         super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
         if not bias:
             self.register_parameter("bias", None)
         self.process_group = process_group
+        self._fuse(activation, negative_slope)
 
     _check_input_dim = vars(nn.SyncBatchNorm)["_check_input_dim"]
     _check_non_zero_input_channels = nn.SyncBatchNorm._check_non_zero_input_channels
 
-    def forward(self, input: Tensor, mask: Tensor | None = None) -> Tensor:
+    def forward(
+        self, input: Tensor, mask: Tensor | None = None, *, skip: Tensor | None = None
+    ) -> Tensor:
         distributed = self.training and dist.is_available() and dist.is_initialized()
         if isinstance(input, fx.Proxy) or not distributed:
-            return super().forward(input, mask)
+            return super().forward(input, mask, skip=skip)
         if dist.get_world_size(self.process_group) <= 1:
-            return super().forward(input, mask)
+            return super().forward(input, mask, skip=skip)
         if torch.compiler.is_dynamo_compiling():
-            return torch.compiler.disable(self._synchronized)(input, mask)
-        return self._synchronized(input, mask)
+            return torch.compiler.disable(self._synchronized)(input, mask, skip)
+        return self._synchronized(input, mask, skip)
 
-    def _synchronized(self, input: Tensor, mask: Tensor | None) -> Tensor:
-        inputs = input, self.weight, self.bias, mask
+    def _synchronized(self, input: Tensor, mask: Tensor | None, skip: Tensor | None) -> Tensor:
+        inputs = input, self.weight, self.bias, mask, skip
         if ARRAYS[input.device] is None or not _context.PLAIN.issuperset(map(type, inputs)):
             if mask is None:
-                return nn.SyncBatchNorm.forward(self, input)  # type: ignore[arg-type]
+                _unfused.check(input, epilogue := self._epilogue(skip))
+                y = nn.SyncBatchNorm.forward(self, input)  # type: ignore[arg-type]
+                return _unfused.finished(y, epilogue)
             raise NotImplementedError("SyncBatchNorm takes masks with plain CPU and CUDA tensors")
         if _context.transformed():
             raise NotImplementedError(
@@ -88,13 +95,13 @@ class SyncBatchNorm(BatchNormLayer):
             )
         self._check_input_dim(input)
         running = self._running()
+        activation = {
+            "activation": self.fused_activation,
+            "negative_slope": self.fused_negative_slope,
+        }
+        options = Options("batch_norm", 1, number(self.eps), **activation)
         y, fields = NormkitSyncBatchNorm.apply(
-            standard_layout(input),
-            self.weight,
-            self.bias,
-            mask,
-            number(self.eps),
-            self.process_group,
+            standard_layout(input), self.weight, self.bias, skip, mask, options, self.process_group
         )
         if running is not None:
             track(running, fields)
@@ -123,15 +130,23 @@ class NormkitSyncBatchNorm(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Any, bias: Any, mask: Any, eps: float, group: Any
+        ctx: Any,
+        x: Tensor,
+        weight: Any,
+        bias: Any,
+        skip: Any,
+        mask: Any,
+        options: Options,
+        group: Any,
     ) -> tuple[Tensor, Tensor]:
         arrays, channels = ARRAYS[x.device], x.shape[1]
         # Planning with a stand-in for the statistics finds any bad input before the collective.
         fields = x.new_empty((MOMENT_FIELDS, channels), dtype=torch.float64)
         _, mean, mean_rest, var = fields.unbind()
         wide_weight, wide_bias = _wide_parameters(x, weight, bias)
-        inputs = Inputs(x, wide_weight, wide_bias, mask, mean=mean, var=var, mean_rest=mean_rest)
-        operation, inputs = prepare(arrays, Options("batch_norm", 1, eps), inputs)
+        given = {"mean": mean, "var": var, "mean_rest": mean_rest}
+        inputs = Inputs(x, wide_weight, wide_bias, mask, skip=skip, **given)
+        operation, inputs = prepare(arrays, options, inputs)
 
         mask = inputs.mask
         whole = _gathered(operation.measure(x, mask), x.numel() // max(channels, 1), group)
@@ -139,7 +154,8 @@ class NormkitSyncBatchNorm(torch.autograd.Function):
         y, saved = operation.forward(inputs, None, None, True)
 
         ctx.rest = operation, mask, group
-        ctx.save_for_backward(x, wide_weight, saved.arrays.stats, fields, weight, mask)
+        sources = weight, bias if options.activation else None  # of the wide ones
+        ctx.save_for_backward(fields, *sources, *saved.arrays)
         ctx.mark_non_differentiable(fields)
         return y, fields
 
@@ -150,22 +166,26 @@ class NormkitSyncBatchNorm(torch.autograd.Function):
         if _context.transformed() or not torch._C._has_storage(dy):
             raise NotImplementedError("SyncBatchNorm takes no batched or forward-mode gradients")
         operation, mask, group = ctx.rest
-        x, wide_weight, stats, fields, weight, _ = ctx.saved_tensors
-        want_x, want_weight, want_bias, *_ = ctx.needs_input_grad
+        fields, weight, bias, *arrays = ctx.saved_tensors
+        saved = SavedArrays(*arrays)._replace(mask=mask)
+        want_x, want_weight, want_bias, want_skip, *_ = ctx.needs_input_grad
         with torch.no_grad():
-            saved = SavedArrays(x=x, weight=wide_weight, mask=mask, stats=stats)
-            dense_dy = dy if _context.in_memory(dy) else torch.zeros_like(x)
-            own = operation.backward(saved, dense_dy, wanted=("weight", "bias"))
-            dx, dweight, dbias = None, own.weight, own.bias
+            dense_dy = dy if _context.in_memory(dy) else torch.zeros_like(saved.x)
+            # The skip's gradient comes with the last pass.
+            skip = ("skip",) * want_skip
+            wanted = "weight", "bias", *(() if want_x else skip)
+            own = operation.backward(saved, dense_dy, wanted=wanted)
+            dx, dweight, dbias, dskip = None, own.weight, own.bias, own.skip
             if want_x:
                 sums = torch.stack([dbias, dweight]).double()
                 dist.all_reduce(sums, group=group)
                 means = sums / fields[FIELDS.index("count")].clamp(min=1)
-                dx = operation.backward(saved, dense_dy, means=means, wanted=("x",)).x
+                last = operation.backward(saved, dense_dy, means=means, wanted=("x", *skip))
+                dx, dskip = last.x, last.skip
         # The parameters' gradients stay this rank's own: averaging them is the caller's job.
-        gradients = [dx, dweight if want_weight else None, dbias if want_bias else None]
-        if _context.needs_graph(x, weight, dy):
-            gradients = [g if g is None else _Final.apply(g, x, weight, dy) for g in gradients]
+        gradients = [dx, dweight if want_weight else None, dbias if want_bias else None, dskip]
+        if _context.needs_graph(*(sources := (saved.x, weight, bias, saved.skip, dy))):
+            gradients = [g if g is None else _Final.apply(g, *sources) for g in gradients]
         return *gradients, None, None, None
 
 

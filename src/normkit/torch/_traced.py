@@ -59,7 +59,8 @@ def backward(
     for name, gradient in plan.upstream(dy, dtotal).items():
         check_tensor(name, gradient, inputs.x.device)
         checks.shape(name, form_of(gradient), plan.y.shape, "the shape of y")
-    return _operators.backward(plan, _operators.tape_of(inputs, total), seed, stats, dy, dtotal)
+    tape = _operators.tape_of(plan, inputs, total)
+    return _operators.backward(plan, tape, seed, stats, dy, dtotal)
 
 
 def moments(options: Any, inputs: Any, total: Any) -> Tensor:

@@ -1,13 +1,17 @@
-"""`torch.nn.functional`'s norms with the same signatures and meanings, plus `mask`.
+"""`torch.nn.functional`'s norms with the same signatures and meanings, plus a few keywords.
 
 A mask is true or 1 where the input is valid. It has the input's rank and broadcasts, or the
 input's shape without the feature (channel) axes. Other elements enter no statistic and give 0.
+
+Each computes `activation(h * weight + bias + skip)` in one pass, as `normkit.layer_norm` does, and
+likewise takes a weight and a bias of the input's rank.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,16 +19,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from normkit._core import checks
-from normkit._core.options import Axis
+from normkit._core.options import Activation, Axis, with_epilogue
 from normkit.torch._drop_in import (
     autocast,
     by_running,
     left_to_pytorch,
     over_channels,
+    rows_in_order,
     standard_layout,
 )
 from normkit.torch._route import route
 from normkit.torch._running import running_of
+from normkit.torch._unfused import unfused
 
 __all__ = ["batch_norm", "group_norm", "instance_norm", "layer_norm", "rms_norm"]
 
@@ -38,13 +44,22 @@ def layer_norm(
     *,
     axis: Axis | None = None,
     mask: Tensor | None = None,
+    skip: Tensor | None = None,
+    activation: Activation = None,
+    negative_slope: float = 0.01,
 ) -> Tensor:
     """`torch.nn.functional.layer_norm`, over `axis` in place of the last axes if that is given."""
+    epilogue = None if activation is None and skip is None else (activation, negative_slope, skip)
     if mask is None and axis is None and left_to_pytorch(input, weight):
-        return F.layer_norm(input, normalized_shape, weight, bias, eps)
-    options = "layer_norm", _axes(input, normalized_shape, axis), eps
-    x = autocast("layer_norm", input.contiguous() if axis is None else input)
-    return route(options, None, None, False, (x, weight, bias, mask), None)
+        norm = partial(F.layer_norm, input, normalized_shape, eps=eps)
+        return unfused(norm, input, (weight, bias), normalized_shape, epilogue)
+    options: Any = "layer_norm", _axes(input, normalized_shape, axis), eps
+    if axis is None and not (input.is_contiguous() or rows_in_order(input)):
+        input = input.contiguous()
+    inputs: Any = autocast("layer_norm", input), weight, bias, mask
+    if epilogue:
+        options, inputs = with_epilogue(options, inputs, *epilogue)
+    return route(options, None, None, False, inputs, None)
 
 
 def rms_norm(
@@ -55,16 +70,23 @@ def rms_norm(
     *,
     axis: Axis | None = None,
     mask: Tensor | None = None,
+    skip: Tensor | None = None,
+    activation: Activation = None,
+    negative_slope: float = 0.01,
 ) -> Tensor:
     """`torch.nn.functional.rms_norm`, over `axis` in place of the last axes if that is given."""
+    epilogue = None if activation is None and skip is None else (activation, negative_slope, skip)
     if mask is None and axis is None and left_to_pytorch(input, weight):
-        return F.rms_norm(input, normalized_shape, weight, eps)
+        norm = partial(F.rms_norm, input, normalized_shape, eps=eps)
+        return unfused(norm, input, (weight,), normalized_shape, epilogue)
     if eps is None:  # the machine epsilon of the dtype that PyTorch computes in
         eps = 2.0**-52 if input.dtype == torch.float64 else 2.0**-23
-    options = "rms_norm", _axes(input, normalized_shape, axis), eps
-    if axis is None:
+    options: Any = "rms_norm", _axes(input, normalized_shape, axis), eps
+    if axis is None and not (input.is_contiguous() or rows_in_order(input)):
         input = input.contiguous() if input.is_cuda else standard_layout(input)
-    inputs = autocast("rms_norm", input), weight, None, mask
+    inputs: Any = autocast("rms_norm", input), weight, None, mask
+    if epilogue:
+        options, inputs = with_epilogue(options, inputs, *epilogue)
     return route(options, None, None, False, inputs, None)
 
 
@@ -79,19 +101,25 @@ def batch_norm(
     eps: float = 1e-5,
     *,
     mask: Tensor | None = None,
+    skip: Tensor | None = None,
+    activation: Activation = None,
+    negative_slope: float = 0.01,
 ) -> Tensor:
     """`torch.nn.functional.batch_norm`.
 
     A channel keeps its running statistics if the batch has fewer than two valid elements in it, or
     would make them infinite or NaN.
     """
+    epilogue = None if activation is None and skip is None else (activation, negative_slope, skip)
     if mask is None and left_to_pytorch(input, weight):
-        return F.batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
+        rule: Any = {"training": training, "momentum": momentum, "eps": eps}
+        norm = partial(F.batch_norm, input, running_mean, running_var, **rule)
+        return unfused(norm, input, (weight, bias), None, epilogue)
     x = standard_layout(input)
     if not training:
-        return by_running(x, weight, bias, eps, mask, running_mean, running_var)
+        return by_running(x, weight, bias, eps, mask, running_mean, running_var, epilogue)
     running = running_of(running_mean, running_var, None, momentum)
-    return over_channels("batch_norm", x, weight, bias, eps, mask, running)
+    return over_channels("batch_norm", x, weight, bias, eps, mask, running, epilogue)
 
 
 def group_norm(
@@ -102,13 +130,20 @@ def group_norm(
     eps: float = 1e-5,
     *,
     mask: Tensor | None = None,
+    skip: Tensor | None = None,
+    activation: Activation = None,
+    negative_slope: float = 0.01,
 ) -> Tensor:
     """`torch.nn.functional.group_norm`."""
+    epilogue = None if activation is None and skip is None else (activation, negative_slope, skip)
     if mask is None and left_to_pytorch(input, weight):
-        return F.group_norm(input, num_groups, weight, bias, eps)
-    x = autocast("group_norm", standard_layout(input))
-    inputs = x, weight, bias, mask
-    return route(("group_norm", 1, eps, num_groups), None, None, False, inputs, None)
+        norm = partial(F.group_norm, input, num_groups, eps=eps)
+        return unfused(norm, input, (weight, bias), None, epilogue)
+    options: Any = "group_norm", 1, eps, num_groups
+    inputs: Any = autocast("group_norm", standard_layout(input)), weight, bias, mask
+    if epilogue:
+        options, inputs = with_epilogue(options, inputs, *epilogue)
+    return route(options, None, None, False, inputs, None)
 
 
 def instance_norm(
@@ -122,18 +157,23 @@ def instance_norm(
     eps: float = 1e-5,
     *,
     mask: Tensor | None = None,
+    skip: Tensor | None = None,
+    activation: Activation = None,
+    negative_slope: float = 0.01,
 ) -> Tensor:
     """`torch.nn.functional.instance_norm`. Running statistics skip what `batch_norm`'s skip."""
+    epilogue = None if activation is None and skip is None else (activation, negative_slope, skip)
     if mask is None and left_to_pytorch(input, weight):
-        statistics = running_mean, running_var
-        return F.instance_norm(input, *statistics, weight, bias, use_input_stats, momentum, eps)
+        rule: Any = {"use_input_stats": use_input_stats, "momentum": momentum, "eps": eps}
+        norm = partial(F.instance_norm, input, running_mean, running_var, **rule)
+        return unfused(norm, input, (weight, bias), None, epilogue)
     x = input.contiguous()
     if not use_input_stats:
-        return by_running(x, weight, bias, eps, mask, running_mean, running_var)
+        return by_running(x, weight, bias, eps, mask, running_mean, running_var, epilogue)
     if math.prod(x.shape[2:]) == 1:
         raise ValueError(f"input has shape {tuple(x.shape)}: expected more than 1 spatial element")
     running = running_of(running_mean, running_var, None, momentum)
-    return over_channels("instance_norm", x, weight, bias, eps, mask, running)
+    return over_channels("instance_norm", x, weight, bias, eps, mask, running, epilogue)
 
 
 def _axes(x: Tensor, normalized_shape: Any, axis: Axis | None) -> Axis:
