@@ -84,6 +84,12 @@ def feature_axes(norm, ndim, axis=-1, channel_axis=1):
     )
 
 
+def at_rank(parameter, ndim, features):
+    """A parameter in either of its forms, with as many axes as x."""
+    others = [a for a in range(ndim) if a not in features]
+    return parameter if np.ndim(parameter) == ndim else np.expand_dims(parameter, others)
+
+
 def valid_elements(mask, shape, features):
     """A mask in either of its forms, or None, as booleans of x's shape."""
     if mask is None:
@@ -143,7 +149,14 @@ def reference(
     def per_feature(parameter, default=None):
         if parameter is None:
             return work(default)
-        return np.expand_dims(_widen(parameter, work), others)
+        return at_rank(_widen(parameter, work), len(shape), features)
+
+    def gradient(parameter, terms, scales):
+        own = per_feature(parameter).shape
+        axes = tuple(a for a in others if own[a] != shape[a])
+        return Exact(
+            *(_sum(each, axes).reshape(np.shape(parameter)) for each in (terms, scales)), 16
+        )
 
     statistics = _Statistics(norm, valid, features, groups)
     scale, shift = per_feature(weight, 1), per_feature(bias, 0)
@@ -182,9 +195,9 @@ def reference(
         largest = statistics.max(size * np.abs(scale))
         results["dx"] = Exact(dx, np.where(valid, rstd * reach * largest, 0), 16)
         if weight is not None:
-            results["dweight"] = Exact(_sum(dy * h, others), _sum(size * reach, others), 16)
+            results["dweight"] = gradient(weight, dy * h, size * reach)
         if bias is not None:
-            results["dbias"] = Exact(_sum(dy, others), _sum(size, others), 16)
+            results["dbias"] = gradient(bias, dy, size)
         return results
 
 

@@ -11,6 +11,7 @@ from tests.reference import (
     FUSED_NORMS,
     arithmetic_dtype,
     assert_within_bounds,
+    at_rank,
     feature_axes,
     fused_reference,
     reference,
@@ -130,8 +131,7 @@ class Case:
 
     def spread(self, parameter):
         """A parameter, repeated to x's shape."""
-        others = [a for a in range(self.x.ndim) if a not in self.features]
-        return np.broadcast_to(np.expand_dims(parameter, others), self.x.shape)
+        return np.broadcast_to(at_rank(parameter, self.x.ndim, self.features), self.x.shape)
 
     def inputs(self):
         """The forward call's arguments, by name."""
@@ -229,6 +229,26 @@ def with_residual_in(case, own, residual):
     case.dtotal = case.dtotal.astype(
         max(case.x.dtype, case.residual.dtype, key=lambda d: d.itemsize)
     )
+    return case
+
+
+def with_parameters(case, weight, bias, dtype=None, rng=0):
+    """New parameters of x's rank, which also vary along so many leading axes.
+
+    None leaves one out, and "plain" gives it the feature axes alone.
+    """
+    rng, shape = np.random.default_rng(rng), case.x.shape
+    others = [a for a in range(len(shape)) if a not in case.features]
+
+    def drawn(leading, like):
+        if leading is None:
+            return None
+        fixed = others if leading == "plain" else others[leading:]
+        values = rng.normal(0.5, 1, [1 if a in fixed else n for a, n in enumerate(shape)])
+        values = values.squeeze(tuple(others)) if leading == "plain" else values
+        return values.astype(dtype or like.dtype)
+
+    case.weight, case.bias = drawn(weight, case.weight), drawn(bias, case.bias)
     return case
 
 

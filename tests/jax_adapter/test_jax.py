@@ -338,7 +338,7 @@ def test_plain_input():
     [
         (lambda x: nk.layer_norm(x, out=x), TypeError, "cannot be written"),
         (lambda x: nk.layer_norm(x, backend="cuda"), ValueError, "CPU only"),
-        (lambda x: nk.layer_norm(x, x), ValueError, r"weight has shape \(2, 3\)"),
+        (lambda x: nk.layer_norm(x, x.T), ValueError, r"weight has shape \(3, 2\)"),
         (lambda x: nk.layer_norm(x * 1j), TypeError, "x has dtype complex64"),
         (lambda x: nk.layer_norm(x, axis=1.0), TypeError, "axis must be an integer"),
         (lambda x: nk.layer_norm(x, mask=[2, 0]), ValueError, "mask holds 2"),

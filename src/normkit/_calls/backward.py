@@ -70,12 +70,14 @@ class Backward:
         forms = BackwardInputs(*(a if a is None else self._arrays.form(a) for a in given))
         stage = self._stage(forms)
         needed = self._needed(forms) | {each.name: stage.form(each) for each in _LIKE_X}
-        buffers = {
-            name: p.staged_mask(array)
-            if name == "mask"
-            else p.converted(array, own, needed.get(name))
-            for name, array, own in zip(forms._fields, p.arrays, forms, strict=True)
-        }
+        broadcast, buffers = set(filter(plan.broadcasts, _PARAMETERS)), {}
+        for name, array, own in zip(forms._fields, p.arrays, forms, strict=True):
+            if name == "mask":
+                buffers[name] = p.staged_mask(array)
+            elif name in broadcast and own is not None:
+                buffers[name] = p.broadcast(name, array)
+            else:
+                buffers[name] = p.converted(array, own, needed.get(name))
 
         made = set(_EVERY if wanted is None else wanted)
         if made & _PARAMETERS:  # kernels sum all of them or none
@@ -85,7 +87,7 @@ class Backward:
         if shared:
             made.remove("residual")
         for each in DIFFERENTIABLE:
-            if each.name in made and (form := getattr(plan.gradients, each.name)):
+            if each.name in made and (form := getattr(plan.forms, each.name)):
                 buffers[each.gradient.name] = p.new(
                     stage.form(each) if each.role is Role.DATA else form
                 )
@@ -96,6 +98,8 @@ class Backward:
             own = stage.form(each) if each.role is Role.DATA else None
             form = getattr(plan.gradients, each.name)
             gradients[each.name] = p.converted(buffers.get(each.gradient.name), own, form)
+            if each.name in broadcast & made:
+                gradients[each.name] = p.summed(each.name, gradients[each.name])
         if shared:
             gradients["residual"] = gradients["x"]
         if gradients["skip"] is None:  # a program builds a bare tuple without calling Python
@@ -119,7 +123,7 @@ class Backward:
     def _needed(self, forms: Any) -> dict[str, Any]:
         """The forms that the smaller saved arrays had in forward. Their shapes must be the same."""
         plan = self._plan
-        before = {name: getattr(plan.forms, name) for name in _SAVED_PARAMETERS}
+        before = {name: getattr(plan.gradients, name) for name in _SAVED_PARAMETERS}
         before |= {"stats": plan.stats, "mask": plan.mask}
         if 0 in plan.y.shape:
             return before

@@ -77,7 +77,7 @@ def tracking(
         return None
     if not (plan.options.norm.over_batch and plan.moments) or 0 in plan.y.shape:
         return None
-    if not _fit(plan.moments, *forms):
+    if plan.problem.sets > 1 or not _fit(plan.moments, *forms):
         return None
     program = operation.program(True, False, None, Rule(forms[0].dtype, momentum, unbiased))
     remember(arrays.prepared, fingerprint and key, program)

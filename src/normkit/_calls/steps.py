@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from normkit._calls.composed import SharedStatistics, Sum
 from normkit._core.arrays import Arrays, Form
 from normkit._core.backend import Array, Problem
 from normkit._core.layout import dense, fits
@@ -31,6 +32,8 @@ class Steps(Program):
         ):
             if operand.role is Role.MASK:
                 staged.append(self.staged_mask(array))
+            elif operand.role is Role.PARAMETER and plan.broadcasts(operand.name):
+                staged.append(self.broadcast(operand.name, array))
             else:
                 staged.append(self._copy(array, form) if copied else array)
         return Inputs(*staged)
@@ -40,6 +43,20 @@ class Steps(Program):
             return mask
         ranked = self.call(self._library.reshape, mask, self._plan.mask_shape)
         return self._copy(ranked, self._plan.forms.mask)
+
+    def broadcast(self, name: str, parameter: Any) -> Any:
+        """In the shape of the other parameter."""
+        plan = self._plan
+        shape = plan.ranked(getattr(plan.gradients, name).shape)
+        ranked = self.call(self._library.reshape, parameter, shape)
+        return self._copy(ranked, getattr(plan.forms, name))
+
+    def summed(self, name: str, gradient: Any) -> Any:
+        """The gradient of what `broadcast` gave, as that of the parameter."""
+        library, form = self._library, getattr(self._plan.gradients, name)
+        summing = Sum(library, self._plan.problem, math.prod(form.shape), form.dtype)
+        self.call(summing, library, target := self.new(form), gradient)
+        return target
 
     def converted(self, array: Any, own: Form | None, form: Form | None) -> Any:
         """An array of the form `own` in another, copied only if it must be."""
@@ -59,7 +76,13 @@ class Stage:
 
     def __init__(self, arrays: Arrays, problem: Problem, plan: Plan) -> None:
         self._problem, self._shape, self._order = problem, plan.y.shape, plan.order
-        self.kernels: Any = arrays.kernels(problem) if math.prod(self._shape) else _Empty()
+        self.kernels: Any
+        if 0 in self._shape:
+            self.kernels = _Empty()
+        elif problem.sets > problem.layout.batch:
+            self.kernels = SharedStatistics(arrays, problem)
+        else:
+            self.kernels = arrays.kernels(problem)
 
     def form(self, operand: Operand) -> Form:
         return dense(self._shape, operand.dtype(self._problem), self._order)

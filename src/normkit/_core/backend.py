@@ -104,7 +104,8 @@ class Problem:
     # The dtypes of x, y, the residual and the skip, and so of their gradients, where not `dtype`.
     unlike: tuple[tuple[str, np.dtype], ...] = ()
     # x is this many problems end to end, which share out `layout.batch`. Each has its own row of
-    # the weight and bias, and of their gradients. Given statistics are the same for all.
+    # the weight and bias, and of their gradients. Given statistics are the same for all, but
+    # each has its own `stats`. There are no `means`.
     sets: int = 1
     # After each run of this many elements of x, which are whole trailing rows, x's memory has a gap
     # of that many. It holds for the saved x too, unless that is a total. No other array has gaps.

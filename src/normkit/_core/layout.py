@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from normkit._core.arrays import Form
-from normkit._core.backend import Layout
+from normkit._core.backend import Layout, Problem
 
 BATCH, OUTER, CHANNEL, INNER = range(4)  # CHANNEL stands for the layout's groups and depth
 
@@ -75,6 +76,21 @@ def arrange(shape: tuple[int, ...], roles: Roles, order: tuple[int, ...]) -> Arr
     found = _try_order(shape, roles, order) or _try_order(shape, roles, row_order(shape, roles))
     assert found is not None
     return found
+
+
+def by_example(problem: Problem) -> Problem:
+    """Batch norm's problem, with each of its sets as a batch. They are outermost in memory."""
+    _, outer, groups, depth, inner, _ = problem.layout
+    _, along_outer, *along_channels, along_inner = problem.mask or (0,) * 5
+    if outer > 1:
+        outer //= problem.sets
+        along_batch = along_outer * outer
+    else:  # a single channel has no outer axis
+        inner //= problem.sets
+        along_batch = along_inner * inner
+    mask = along_batch, along_outer * (outer > 1), *along_channels, along_inner * (inner > 1)
+    layout = Layout(problem.sets, outer, groups, depth, inner)
+    return replace(problem, layout=layout, mask=problem.mask and mask)
 
 
 def row_order(shape: tuple[int, ...], roles: Roles) -> tuple[int, ...]:

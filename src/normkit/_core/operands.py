@@ -18,7 +18,7 @@ from normkit._core.backend import FLOAT64, MOMENT_FIELDS, STATS_FIELDS, Problem
 
 class Role(Enum):
     DATA = auto()  # has x's shape
-    PARAMETER = auto()  # has a value for each channel
+    PARAMETER = auto()  # has a value for each channel of each set
     STATISTIC = auto()  # has `fields` rows, with a value for each statistic
     MASK = auto()  # broadcasts to x's shape
 
@@ -62,7 +62,7 @@ INPUTS = (
     Operand("skip", Role.DATA, "dtype", saved=True, differentiable=True),
 )
 RESULTS = (
-    # It may be x or the residual itself. None asks for the moments alone.
+    # It may be x or the residual itself. None asks for the stats or moments alone.
     Operand("y", Role.DATA, "dtype", differentiable=True),
     Operand("total", Role.DATA, "dtype", differentiable=True),
     # None when no backward pass follows.

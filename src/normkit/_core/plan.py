@@ -11,23 +11,34 @@ import numpy as np
 from normkit._core import checks
 from normkit._core.arrays import Form
 from normkit._core.backend import FLOAT32, FLOAT64, MOMENT_FIELDS, STATS_FIELDS, Problem
-from normkit._core.layout import Arrangement, Roles, arrange, dense, fits, memory_order, row_order
+from normkit._core.layout import (
+    Arrangement,
+    Roles,
+    arrange,
+    by_example,
+    dense,
+    fits,
+    memory_order,
+    row_order,
+)
 from normkit._core.operands import INPUTS, Inputs, Role, names
 from normkit._core.options import Options
 
 _LIKE_X = names(INPUTS, Role.DATA)
 _PARAMETERS = names(INPUTS, Role.PARAMETER)
-_PER_FEATURE = names(INPUTS, Role.PARAMETER, Role.STATISTIC)
+_STATISTICS = names(INPUTS, Role.STATISTIC)
 
 
 @dataclass(frozen=True)
 class Plan:
     options: Options  # plain, with a channel axis or a tuple of axes that is not negative
+    # With parameters for each example, batch norm by its own statistics has more sets than batches.
+    # Back ends never see that: `_calls.composed` takes it apart.
     problem: Problem
     roles: Roles
     order: tuple[int, ...]  # of x's axes, as kernels see them
     # These three are `Inputs`, with None for each that the call lacks.
-    forms: Any  # what kernels need each to be
+    forms: Any  # what kernels need each to be; the smaller parameter gets the other's shape
     copied: Any  # whether it is not so already
     gradients: Any  # the form that the caller gets its gradient in
     mask: Form | None  # as it came
@@ -37,6 +48,17 @@ class Plan:
     total: Form
     stats: Form
     moments: Form | None  # where forward computes them: MOMENT_FIELDS, then the kept axes
+
+    def ranked(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """A parameter's or a given statistic's shape at x's rank."""
+        rank = len(self.y.shape)
+        sizes = dict(zip(self.roles.features, shape, strict=False))
+        return shape if len(shape) == rank else tuple(sizes.get(axis, 1) for axis in range(rank))
+
+    def broadcasts(self, name: str) -> bool:
+        """Whether kernels see a parameter repeated, so that its gradient is yet to be summed."""
+        own = getattr(self.gradients, name)
+        return bool(own) and math.prod(own.shape) != math.prod(getattr(self.forms, name).shape)
 
     def split(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """A shape of x's rank, with group norm's channel axis as two: groups, and their size."""
@@ -74,6 +96,10 @@ def make_plan(options: Options, inputs: Any) -> Plan:
     _check_shapes(options, roles, named)
 
     own_order = order = memory_order(x)
+    varying = {n: _varying(named[n].shape, x.shape, roles) for n in _PARAMETERS if n in named}
+    set_axes = max(varying.values(), key=len, default=())
+    if set_axes:
+        order = _sets_first(x.shape, roles, order, list(varying.values()))
     dtype = dtypes["x"]
     if inputs.residual is not None:
         dtype = promoted(dtype, dtypes["residual"])
@@ -90,12 +116,15 @@ def make_plan(options: Options, inputs: Any) -> Plan:
     data = {name: dtypes[name] for name in _LIKE_X if name in named}
     data["y"] = promoted(dtypes["x"], dtypes.get("skip", dtypes["x"]))
     wide = FLOAT64 in [*data.values(), *(dtypes[name] for name in _PARAMETERS if name in named)]
+    compute = FLOAT64 if wide else FLOAT32
+    # The gradient of a broadcast parameter is rounded only once it has been summed.
+    seen = {name: dtypes[name] if axes == set_axes else compute for name, axes in varying.items()}
     problem = Problem(
         layout=arrangement.layout,
         dtype=dtype,
-        compute=FLOAT64 if wide else FLOAT32,
-        weight=dtypes.get("weight"),
-        bias=dtypes.get("bias"),
+        compute=compute,
+        weight=seen.get("weight"),
+        bias=seen.get("bias"),
         center=norm.centers,
         eps=options.eps,
         mask=mask_strides,
@@ -106,7 +135,10 @@ def make_plan(options: Options, inputs: Any) -> Plan:
         negative_slope=options.negative_slope if options.activation == "leaky_relu" else 0.0,
         skip=inputs.skip is not None,
         unlike=tuple((name, own) for name, own in data.items() if own != dtype),
+        sets=math.prod(x.shape[axis] for axis in set_axes),
     )
+    if set_axes and problem.given is not None:
+        problem = by_example(problem)
 
     for operand, form in zip(INPUTS, inputs, strict=True):
         if form is None or operand.role is Role.MASK:
@@ -116,10 +148,15 @@ def make_plan(options: Options, inputs: Any) -> Plan:
             forms[name] = dense(x.shape, operand.dtype(problem), arrangement.order)
             gradient = dense(x.shape, dtypes[name], memory_order(form))
         else:
-            forms[name] = gradient = arrangement.part(
-                x.shape, roles.features, operand.dtype(problem)
-            )
-        copied[name] = not fits(form, forms[name])
+            own = dtypes[name] if operand.role is Role.PARAMETER else operand.dtype(problem)
+            axes = range(len(x.shape)) if len(form.shape) == len(x.shape) else roles.features
+            sizes = dict(zip(axes, form.shape, strict=True))
+            ranked = tuple(sizes.get(axis, 1) for axis in range(len(x.shape)))
+            forms[name] = gradient = arrangement.part(ranked, axes, own)
+            if varying.get(name, set_axes) != set_axes:
+                full = _spanning(x.shape, set_axes + roles.features)
+                forms[name] = dense(full, compute, arrangement.order)
+        copied[name] = form.shape != forms[name].shape or not fits(form, forms[name])
         if operand.differentiable:
             gradients[name] = gradient
 
@@ -176,9 +213,17 @@ def _roles(options: Options, shape: tuple[int, ...]) -> Roles:
 def _check_shapes(options: Options, roles: Roles, named: dict[str, Form]) -> None:
     shape = named["x"].shape
     sizes = tuple(shape[axis] for axis in roles.features)
-    for name in _PER_FEATURE:
+    reason = f"the size of x {shape} on axis {', '.join(map(str, roles.features))}"
+    leading = [0] if options.norm.over_channels else range(len(shape))
+    leading = [axis for axis in leading if axis not in roles.features]
+    ranked = [_spanning(shape, (*leading[:n], *roles.features)) for n in range(len(leading) + 1)]
+    for name in _PARAMETERS:
+        if name in named and named[name].shape not in ranked:
+            others = " or ".join(str(each) for each in dict.fromkeys(ranked) if each != sizes)
+            also = f", or at x's rank {others}" if others else ""
+            checks.shape(name, named[name], sizes, reason + also)
+    for name in _STATISTICS:
         if name in named:
-            reason = f"the size of x {shape} on axis {', '.join(map(str, roles.features))}"
             checks.shape(name, named[name], sizes, reason)
     for name in _LIKE_X:
         if name in named:
@@ -193,6 +238,33 @@ def _check_shapes(options: Options, roles: Roles, named: dict[str, Form]) -> Non
             f"x has shape {shape}, so one value per channel, and batch statistics need more than "
             "one. Pass mean and var, or use layer norm (layer_norm), which needs no batch."
         )
+
+
+def _spanning(shape: tuple[int, ...], axes: tuple[int, ...]) -> tuple[int, ...]:
+    """The shape with size 1 on all other axes."""
+    return tuple(size if axis in axes else 1 for axis, size in enumerate(shape))
+
+
+def _varying(own: tuple[int, ...], shape: tuple[int, ...], roles: Roles) -> tuple[int, ...]:
+    """The axes along which a parameter has several sets. An empty x uses none of them."""
+    if len(own) != len(shape) or 0 in shape:
+        return ()
+    return tuple(axis for axis, size in enumerate(own) if size > 1 and axis not in roles.features)
+
+
+def _sets_first(
+    shape: tuple[int, ...], roles: Roles, order: tuple[int, ...], varying: list[tuple[int, ...]]
+) -> tuple[int, ...]:
+    """An order like x's own, in which each set of either parameter applies to one piece of x."""
+
+    def moved(order: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(sorted(order, key=lambda axis: sum(axis not in axes for axes in varying)))
+
+    # Batch norm's examples must stay outermost too.
+    apart = roles._replace(
+        reduced=tuple(a for a in roles.reduced if a not in max(varying, key=len))
+    )
+    return moved(arrange(shape, apart, moved(order)).order)
 
 
 def _mask_shape(mask: tuple[int, ...], shape: tuple[int, ...], roles: Roles) -> tuple[int, ...]:

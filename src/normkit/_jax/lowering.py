@@ -61,7 +61,8 @@ class _Slots(Arrays):
     def empty(self, form: Form) -> Array:
         return _Slot(form)
 
-    zeros = empty
+    def zeros(self, form: Form) -> Array:
+        return _Slot(form, jnp.zeros(form.shape, form.dtype))
 
     def copy(self, target: Array, source: Array) -> None:
         target.value = jnp.broadcast_to(source.read(), target.shape).astype(target.form.dtype)

@@ -127,7 +127,8 @@ def _kept_sizes(plan: Plan, x: Tensor) -> list[int]:
 
 
 def _new_stats(plan: Plan, x: Tensor) -> Tensor:
-    shape = STATS_FIELDS, math.prod(_kept_sizes(plan, x))
+    repeats = x.shape[0] if plan.problem.given is not None and plan.problem.sets > 1 else 1
+    shape = STATS_FIELDS, repeats * math.prod(_kept_sizes(plan, x))
     return x.new_zeros(shape, dtype=TORCH_DTYPES[plan.problem.compute])
 
 
