@@ -87,7 +87,7 @@ def feature_axes(norm, ndim, axis=-1, channel_axis=1):
 def at_rank(parameter, ndim, features):
     """A parameter in either of its forms, with as many axes as x."""
     others = [a for a in range(ndim) if a not in features]
-    return parameter if np.ndim(parameter) == ndim else np.expand_dims(parameter, others)
+    return parameter if parameter.ndim == ndim else np.expand_dims(parameter, others)
 
 
 def valid_elements(mask, shape, features):
