@@ -70,6 +70,8 @@ class Backward:
         forms = BackwardInputs(*(a if a is None else self._arrays.form(a) for a in given))
         stage = self._stage(forms)
         needed = self._needed(forms) | {each.name: stage.form(each) for each in _LIKE_X}
+        if stage.problem.gaps:
+            needed["x"] = plan.forms.x
         broadcast, buffers = set(filter(plan.broadcasts, _PARAMETERS)), {}
         for name, array, own in zip(forms._fields, p.arrays, forms, strict=True):
             if name == "mask":
@@ -115,7 +117,9 @@ class Backward:
                 checks.shape(title, form, plan.y.shape, "the shape of y")
                 # Rounding a wider gradient to a narrower x would cost accuracy, so x is widened.
                 if checks.floating(title, form.dtype) != each.dtype(plan.problem):
-                    problem = replace(problem, dtype=problem.compute, unlike=())
+                    problem = replace(problem, dtype=problem.compute, unlike=(), gaps=None)
+        if problem.gaps and (problem.add or not fits(forms.x, plan.forms.x)):
+            problem = replace(problem, gaps=None)
         if problem not in self._stages:
             self._stages[problem] = Stage(self._arrays, problem, plan)
         return self._stages[problem]

@@ -20,6 +20,9 @@ class _Affine:
         layout, compute = problem.layout, problem.compute
         self._kernels = arrays.kernels(replace(problem, given=compute, center=True, eps=1.0))
         self._zeros = dense((layout.groups,), compute)
+        self._bias = None
+        if problem.bias is not None:
+            self._bias = dense((problem.sets * layout.groups,), problem.bias)
         self._new_stats = arrays.allocator(dense((STATS_FIELDS, layout.statistics), compute))
 
     def forward(self, arrays: Arrays, **buffers: Array) -> None:
@@ -29,6 +32,8 @@ class _Affine:
     def backward(self, arrays: Arrays, buffers: Any) -> None:
         stats = self._new_stats()
         inputs = {name: getattr(buffers, name) for name in ("x", "weight", "bias", "mask", "skip")}
+        if self._bias and buffers.bias is None:  # it is saved only for an activation
+            inputs["bias"] = arrays.zeros(self._bias)
         self.forward(arrays, stats=stats, **inputs)
         self._kernels.backward(arrays, buffers._replace(stats=stats), 0)
 
@@ -83,8 +88,7 @@ class Sum:
         sets = size // channels
         layout = Layout(sets, problem.sets // sets, channels, 1, 1)
         adding = Problem(layout, compute, compute, None, dtype, True, 0.0, sets=sets)
-        self._affine, self._bias = _Affine(arrays, adding), dense((size,), dtype)
+        self._affine = _Affine(arrays, adding)
 
     def __call__(self, arrays: Arrays, target: Array, source: Array) -> None:
-        bias = arrays.zeros(self._bias)
-        self._affine.backward(arrays, BackwardBuffers(dy=source, x=source, bias=bias, dbias=target))
+        self._affine.backward(arrays, BackwardBuffers(dy=source, x=source, dbias=target))

@@ -75,7 +75,7 @@ class Stage:
     """The kernels for x's shape in one set of dtypes, and the form of each array of that shape."""
 
     def __init__(self, arrays: Arrays, problem: Problem, plan: Plan) -> None:
-        self._problem, self._shape, self._order = problem, plan.y.shape, plan.order
+        self.problem, self._shape, self._order = problem, plan.y.shape, plan.order
         self.kernels: Any
         if 0 in self._shape:
             self.kernels = _Empty()
@@ -85,7 +85,7 @@ class Stage:
             self.kernels = arrays.kernels(problem)
 
     def form(self, operand: Operand) -> Form:
-        return dense(self._shape, operand.dtype(self._problem), self._order)
+        return dense(self._shape, operand.dtype(self.problem), self._order)
 
 
 class _Empty:

@@ -108,7 +108,8 @@ class Problem:
     # each has its own `stats`. There are no `means`.
     sets: int = 1
     # After each run of this many elements of x, which are whole trailing rows, x's memory has a gap
-    # of that many. It holds for the saved x too, unless that is a total. No other array has gaps.
+    # of that many. No other array has gaps. In backward they are the saved x's, and may differ from
+    # forward's, so `stats` must not depend on them.
     gaps: tuple[int, int] | None = None
 
 

@@ -40,6 +40,21 @@ def fits(form: Form, wanted: Form) -> bool:
     return form.plain and form.dtype == wanted.dtype and same_steps
 
 
+def gaps(form: Form, wanted: Form, row: int) -> tuple[int, int] | None:
+    """`Problem.gaps`, if equal gaps between runs of whole rows are all that `fits` objects to."""
+    size, found, step = wanted.dtype.itemsize, None, wanted.dtype.itemsize
+    if not form.plain or form.dtype != wanted.dtype or 0 in form.shape:
+        return None
+    for axis in reversed(memory_order(wanted)):
+        stride, run = form.strides[axis], wanted.strides[axis] // size
+        if form.shape[axis] > 1 and stride != step:
+            if found or stride < step or stride % size or run % row:
+                return None
+            found, step = (run, (stride - step) // size), stride
+        step *= form.shape[axis]
+    return found
+
+
 class Roles(NamedTuple):
     """What a norm does with each axis of x."""
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from normkit._core.layout import (
     by_example,
     dense,
     fits,
+    gaps,
     memory_order,
     row_order,
 )
@@ -159,6 +160,12 @@ def make_plan(options: Options, inputs: Any) -> Plan:
         copied[name] = form.shape != forms[name].shape or not fits(form, forms[name])
         if operand.differentiable:
             gradients[name] = gradient
+
+    layout = problem.layout
+    if norm.normalizes and not norm.over_channels and layout.size == layout.batch * layout.depth:
+        problem = replace(problem, gaps=gaps(x, forms["x"], layout.depth))
+    if problem.gaps:
+        forms["x"], copied["x"] = x, False
 
     y = dense(x.shape, data["y"], own_order)
     with_moments = norm.has_moments and problem.given is None

@@ -10,7 +10,9 @@ from normkit._cpu.schedule.settings import LONG_STREAM, STRIPES, SWITCHES, TABLE
 from normkit._cpu.simd.machine import LANES, LINE
 from normkit._cpu.simd.memory import Pointer, Table
 from normkit._cpu.simd.vector import (
+    F64,
     I32,
+    I64,
     Cell,
     Lanes,
     Value,
@@ -65,6 +67,14 @@ def worth_streaming(head: Value, size: Value) -> Value:
     return ((head == 0) & (size % LINE == 0)) | ((head >= 0) & (size >= LONG_STREAM))
 
 
+def _in_x(job: Job, element: Value) -> Pointer:
+    """Past the gaps before it. They are counted without a division, exactly up to 2**50."""
+    if not job.variant.gaps:
+        return job.x + element
+    before = (element + job.examples_before * job.depth).to(F64) + 0.5
+    return job.x + (element + (before * job.gaps_per_element).to(I64) * job.gap)
+
+
 class Run:
     """Consecutive elements of x, and the same elements of every array that has x's shape."""
 
@@ -80,7 +90,7 @@ class Run:
             start,
             constant(0) if mask_start is None else mask_start,
         )
-        self.x, self.mask = job.x + start, job.mask + self.mask_start
+        self.x, self.mask = _in_x(job, start), job.mask + self.mask_start
         if not job.variant.forward:
             self.dy = job.dy + start
         self.result = (job.y if job.variant.forward else job.dx) + start
@@ -183,13 +193,13 @@ class Run:
 
     def prefetch(self, at: Lanes, ahead: Value) -> None:
         job = self.job
-        sources = [job.x]
+        sources = [_in_x(job, ahead + self.start)]
         if not job.variant.forward:
-            sources.append(job.dy)
+            sources.append(job.dy + ahead + self.start)
         elif job.variant.add:
-            sources.append(job.residual)
+            sources.append(job.residual + ahead + self.start)
         for source in sources:
-            (source + ahead + self.start).prefetch(at, level=2 if job.variant.streams else 1)
+            source.prefetch(at, level=2 if job.variant.streams else 1)
 
 
 class SwitchedRun(Run):
@@ -219,7 +229,7 @@ class AddedRun(Run):
         super().__init__(job, start, mask_start)
         self.column = column
         self._recomputes = job.variant.streams_total
-        self.key = dropout.row_key(job.seed, row)
+        self.key = dropout.row_key(job.seed, row + job.examples_before)
 
     def to_sum(self, at: Lanes) -> Value:
         residual = (self.job.residual + self.start)[at]

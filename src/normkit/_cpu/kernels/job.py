@@ -19,10 +19,11 @@ from numba.extending import (
     register_model,
 )
 
-from normkit._core.operands import BACKWARD, FORWARD, Operand, names
+from normkit._core.backend import STATS_FIELDS
+from normkit._core.operands import BACKWARD, FORWARD, Operand, Role, names
 from normkit._cpu.schedule.settings import Settings, Variant
 from normkit._cpu.simd.memory import BYTE, Pointer, stored_kind
-from normkit._cpu.simd.vector import F64, I64, Value, builder, emitting, when
+from normkit._cpu.simd.vector import F64, I64, Value, builder, emitting, when, where
 from normkit._cpu.simd.words import word
 
 _SETTINGS = {field.name: field.type == "float" for field in fields(Settings)}
@@ -61,6 +62,9 @@ register_model(JobType)(
 class Job:
     """A job as vector code sees it: settings are values, and buffers are pointers."""
 
+    context: tuple[Value, ...] = ()  # what `at` needs beside the address
+    examples_before: Any = 0  # in earlier sets
+
     def __init__(self, kind: JobType, words: ir.Value) -> None:
         self.variant, self.real = kind.variant, stored_kind(kind.variant.compute)
         self._kind, self._names, self._words = kind, kind.names, words
@@ -79,9 +83,13 @@ class Job:
     def address(self) -> Value:
         return Value(builder().ptrtoint(self._words, I64))
 
-    def at(self, address: Value) -> Job:
+    def at(self, address: Value, *context: Value) -> Job:
         """This job, as another function sees it."""
-        return Job(self._kind, word(address, 0))
+        whole = Job(self._kind, word(address, 0))
+        return _Set(whole, *context) if context else whole
+
+    def of_set(self, number: Value, worker: Value) -> Job:
+        return _Set(self, number, worker) if self.variant.sets else self
 
     def raise_flag(self, name: str, condition: Value) -> None:
         """Set a word for the caller. Threads may race, as they all store the same."""
@@ -112,6 +120,39 @@ class Job:
         if rule not in ("dtype", "compute"):
             return address
         return Pointer.at(address, operand.dtype(self.variant), self.real)
+
+
+class _Set(Job):
+    """One set as a job of its own: its arrays, and its share of the scratch, start further on."""
+
+    def __init__(self, whole: Job, number: Value, worker: Value) -> None:
+        self.context, self.examples_before = (number, worker), number * whole.batch
+        super().__init__(whole._kind, whole._words)
+
+    def _read(self, name: str) -> Any:
+        (number, worker), value, word = self.context, super()._read(name), self._word
+        if name in ("weight_copy", "bias_copy", "slot_totals"):
+            own = word("whole_sets") != 0
+            return value + where(own, worker * word("worker_bytes"), number * word("set_bytes"))
+        operand = next((each for each in self.variant.operands if each.name == name), None)
+        if operand is None or (step := self._step(operand)) is None:
+            return value
+        if isinstance(value, Pointer):
+            return value + where(value.present, number * step, 0)
+        return value + where(value != 0, number * step, 0)
+
+    def _step(self, operand: Operand) -> Value | None:
+        """In elements, or in bytes for a bare address. Given statistics are the same for all."""
+        word, statistics = self._word, self._word("batch") * self._word("groups")
+        if operand.role is Role.DATA:
+            return statistics * word("outer") * word("depth") * word("inner")
+        if operand.role is Role.PARAMETER:
+            code = word(f"{operand.dtype_rule}_code")
+            return word("channels") * where(code == 0, 8, where(code == 1, 4, 2))
+        if operand.role is Role.MASK:
+            return word("batch") * word("mask_batch")
+        fields = {"stats": STATS_FIELDS, "moments": 1}.get(operand.name)
+        return None if fields is None else fields * statistics
 
 
 @infer_getattr

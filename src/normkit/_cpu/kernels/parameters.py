@@ -117,10 +117,13 @@ def kept_block(job: Job, field: Any, slot: Any, number: Any) -> Pointer:
     return start + (2 * (slot * job.slot_tasks + number) + field) * job.slot_pitch
 
 
-def finish(job: Job) -> None:
+def finishing_threads(job: Job, sets: Any = 1) -> Value:
+    slices = sets * job.slots * where(job.block_units > 0, job.slot_tasks, 1)
+    return where(slices * job.slot_pitch > 32 * _CHUNK, job.threads, 1)
+
+
+def finish(job: Job, threads: Value) -> None:
     """Merge the slots into dbias and dweight, rounding once."""
-    slices = job.slots * where(job.block_units > 0, job.slot_tasks, 1)
-    threads = where(slices * job.slot_pitch > 32 * _CHUNK, job.threads, 1)
     chunk = minimum((job.channels // threads + 2 * LANES) & -(2 * LANES), _CHUNK)
     run_tasks(job, threads, (job.channels + chunk - 1) // chunk, _finish_chunk, chunk)
 

@@ -16,7 +16,7 @@ from normkit._cpu.kernels.transposed import Transposed
 from normkit._cpu.kernels.unit import Unit
 from normkit._cpu.schedule.settings import Family
 from normkit._cpu.simd.memory import fence
-from normkit._cpu.simd.vector import Cell, Value, loop, minimum, repeat, when, where
+from normkit._cpu.simd.vector import Cell, Value, constant, loop, minimum, repeat, when, where
 
 HUGE, TINY = 1, 2  # the bits that backward returns where dy * weight nears the float range's ends
 _FAMILIES: dict[Family, Callable[..., Unit]] = {
@@ -40,22 +40,65 @@ def backward(job: Any) -> int:
 
 @kernel_body
 def _forward(job: Job) -> None:
-    parameters.convert(job)
-    run_tasks(job, where(job.split != 0, 1, job.threads), job.units, _forward_unit)
+    _convert(job)
+    threads = where(job.split != 0, 1, job.threads)
+    if job.variant.sets:
+        run_tasks(job, threads, job.sets * where(job.whole_sets != 0, 1, job.units), _forward_set)
+    else:
+        run_tasks(job, threads, job.units, _forward_unit)
     if job.variant.streams:
         fence()
 
 
 @kernel_body
 def _backward(job: Job) -> None:
-    parameters.convert(job)
-    run_tasks(
-        job, where(job.split != 0, 1, job.threads), job.slots * job.slot_tasks, _backward_units
-    )
-    with when(parameters.wanted(job)):
-        parameters.finish(job)
+    _convert(job)
+    threads, tasks = where(job.split != 0, 1, job.threads), job.slots * job.slot_tasks
+    if job.variant.sets:
+        run_tasks(job, threads, job.sets * tasks, _backward_set)
+        with when(parameters.wanted(job) & (job.whole_sets == 0)):
+            run_tasks(job, parameters.finishing_threads(job, job.sets), job.sets, _finish_set)
+    else:
+        run_tasks(job, threads, tasks, _backward_units)
+        with when(parameters.wanted(job)):
+            parameters.finish(job, parameters.finishing_threads(job))
     if job.variant.streams:
         fence()
+
+
+def _convert(job: Job) -> None:
+    """The parameters of all sets, unless each set's task does that."""
+    if not job.variant.sets:
+        parameters.convert(job)
+        return
+    for number in loop(0, where(job.whole_sets != 0, 0, job.sets)):
+        parameters.convert(job.of_set(number, constant(0)))
+
+
+def _forward_set(job: Job, task: Value, worker: Value) -> None:
+    """One unit of a set, or all of it."""
+    whole = job.whole_sets != 0
+    number = where(whole, task, task // job.units)
+    own, first = job.of_set(number, worker), where(whole, 0, task % job.units)
+    with when(whole):
+        parameters.convert(own)
+    for unit in loop(first, where(whole, job.units, first + 1)):
+        _forward_unit(own, unit, worker)
+
+
+def _backward_set(job: Job, task: Value, worker: Value) -> None:
+    """One task of a set, which may be its only one."""
+    tasks, whole = job.slots * job.slot_tasks, job.whole_sets != 0
+    own = job.of_set(task // tasks, worker)
+    with when(whole):
+        parameters.convert(own)
+    _backward_units(own, task % tasks, worker)
+    with when(whole & parameters.wanted(job)):
+        parameters.finish(own, where(job.split != 0, parameters.finishing_threads(job), 1))
+
+
+def _finish_set(job: Job, number: Value, worker: Value) -> None:
+    parameters.finish(job.of_set(number, worker), constant(1))
 
 
 def _forward_unit(job: Job, number: Value, worker: Value) -> None:

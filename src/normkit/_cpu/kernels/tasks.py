@@ -36,8 +36,9 @@ def run_tasks(
     """
     emit = builder()
     # The job is the first of the arguments, where a team can find it.
-    arguments = stack(1 + len(values))
-    for number, value in enumerate((job.address, *values)):
+    words, split = (job.address, *job.context, *values), 1 + len(job.context)
+    arguments = stack(len(words))
+    for number, value in enumerate(words):
         write(arguments, number, value)
 
     task = ir.Function(emit.module, _FUNCTION, emit.module.get_unique_name("task"))
@@ -46,10 +47,10 @@ def run_tasks(
     inner = ir.IRBuilder(task.append_basic_block())
     address, first, last, thread = map(Value, task.args)
     with emitting(inner):
-        given = [read(address, number) for number in range(1 + len(values))]
-        own = job.at(given[0])
+        given = [read(address, number) for number in range(len(words))]
+        own = job.at(*given[:split])
         for item in loop(first, last):
-            work(own, first + last - 1 - item if backwards else item, thread, *given[1:])
+            work(own, first + last - 1 - item if backwards else item, thread, *given[split:])
     inner.ret_void()
 
     for parallel in either((threads > 1) & (items > 1)):

@@ -163,7 +163,7 @@ class Transposed(Unit):
         found = Table(Pointer.at(self.own + job.merged, FLOAT64), job.sums_pitch)
         for at in self.places():
             settle.write_moments(found, self.table, self.merged, at)
-        moments = Table(job.moments + self.group, job.batch * job.groups)
+        moments = self.moments(self.group)
         for example in loop(0, self.examples):
             for group in loop(0, self.groups):
                 for field in range(MOMENT_FIELDS):
@@ -255,7 +255,9 @@ class Transposed(Unit):
         """Each example's elements, or all at once if they adjoin and are treated alike."""
         job = self.job
         masked = job.variant.add and job.variant.mask == Masking.ELEMENTS
-        as_one = (job.tiles == 1) & (job.spaced == 0) & (not job.variant.drops)
+        as_one = (
+            (job.tiles == 1) & (job.spaced == 0) & (not (job.variant.drops or job.variant.gaps))
+        )
         if masked:
             as_one &= job.mask_batch == self._length
 

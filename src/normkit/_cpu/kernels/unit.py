@@ -146,7 +146,12 @@ class Unit(ABC):
 
     def write_moments(self) -> None:
         for at in self.places():
-            settle.write_moments(self._results(self.job.moments), self.table, self.merged, at)
+            settle.write_moments(self.moments(self.first), self.table, self.merged, at)
+
+    def moments(self, first: Value) -> Table:
+        job = self.job
+        sets = job.sets if job.variant.sets else 1
+        return Table(job.moments + first, sets * job.batch * job.groups)
 
     def restore(self) -> None:
         for at, saved in self.saved_places():

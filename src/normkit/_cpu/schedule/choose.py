@@ -2,8 +2,9 @@
 
 A *unit* is a few whole statistics. Its elements are cut into *parts*, whose sums are merged in
 order. Threads share out either the units or each unit's parts. Backward sums the parameter
-gradients of consecutive units in *slots*, which are merged in order too. All of this follows from
-the shape alone, so the bits do not depend on the number of threads.
+gradients of consecutive units in *slots*, which are merged in order too. Each of a problem's sets
+is cut alike, and has slots of its own. All of this follows from the shape alone, so the bits do not
+depend on the number of threads.
 """
 
 from __future__ import annotations
@@ -32,6 +33,7 @@ NARROW = 16  # shorter runs are transposed
 _SMALL = 512  # elements that an example may have to be transposed
 _FEW = 20  # elements whose mean is often far from 0 by chance, so that it pays to find it first
 _SHORT_PLANE = 1024 // VECTOR_REGISTERS  # with fewer, fewer planes share the cost of a bunch
+_MANY_SETS = 128  # enough tasks for any machine
 _OWN_CACHE = 0.6  # of the last level: other cores want some of it
 
 
@@ -66,6 +68,7 @@ def schedule(problem: Problem, forward: bool) -> tuple[Variant, Settings]:
     )
 
     sums_parameters = not forward and max(s.weight_code, s.bias_code) >= 0
+    s.whole_sets = s.sets >= _MANY_SETS or (s.sets > 1 and s.units == 1)
     _deal_slots(s, problem, family, sums_parameters)
     _lay_out_scratch(s, problem, family, sums_parameters)
     options = (
@@ -77,7 +80,7 @@ def schedule(problem: Problem, forward: bool) -> tuple[Variant, Settings]:
     streams_total = streams and forward and _is_total_worth_streaming(problem)
     ways = streams, streams_total, in_registers, s.repeats > 1
     variant = Variant(family, forward, problem.dtype, problem.compute, *options, *ways)
-    return variant._replace(unlike=problem.unlike), s
+    return variant._replace(unlike=problem.unlike, sets=s.sets > 1, gaps=s.gap > 0), s
 
 
 def _as_rows(problem: Problem) -> Problem:
@@ -92,7 +95,10 @@ def _as_rows(problem: Problem) -> Problem:
 
 
 def _describe(problem: Problem) -> Settings:
-    s = Settings(*problem.layout[:5], problem.layout.channels)
+    layout, sets = problem.layout, problem.sets
+    s = Settings(layout.batch // sets, *layout[1:5], layout.channels, sets=sets)
+    if problem.gaps:
+        s.gaps_per_element, s.gap = 1 / problem.gaps[0], problem.gaps[1]
     s.mask_batch, s.mask_outer, s.mask_group, along_depth, s.mask_inner = problem.mask or (0,) * 5
     s.mask_channel = along_depth or s.mask_group
     s.center, s.eps = problem.center, problem.eps
@@ -139,6 +145,7 @@ def _choose_family(problem: Problem, s: Settings) -> Family:
 def _is_small(problem: Problem) -> bool:
     """Forward and backward must agree on any machines, and a row must not depend on its batch."""
     batch, outer, groups, depth, inner, weight_on_outer = problem.layout
+    batch //= problem.sets
     if outer == groups == inner == 1:
         return depth < NARROW
     if batch < 0.75 * padded(batch, BLOCK) or (outer > 1 and inner > 1):
@@ -177,9 +184,10 @@ def _deal_slots(s: Settings, problem: Problem, family: Family, sums_parameters: 
             cuts.SCRATCH_FRACTION * elements * itemsize, min(elements * itemsize, 2**20) / 8
         )
         affordable = budget / (4 * s.channels * s.repeats * problem.compute.itemsize)
-        slots = min(
-            rounds, round_down_to_power_of_two(min(max(affordable, 2), s.work / cuts.PART), 128)
-        )
+        most = min(max(affordable, 2), s.work / cuts.PART) / s.sets
+        slots = min(rounds, round_down_to_power_of_two(most, 128))
+    if s.whole_sets:
+        slots = 1
     if family == Family.ROWS and sums_parameters and s.groups == 1 and s.batch <= CHAIN:
         slots, s.block_units = 1, rounds
     s.slot_units = ceiling(rounds, slots)
@@ -188,7 +196,8 @@ def _deal_slots(s: Settings, problem: Problem, family: Family, sums_parameters: 
     skips = s.outer * s.tile * s.depth * s.inner * itemsize < L1 / 4
     # A block of rows that goes on in an owner's next unit would meet the other owners' rows.
     may_alternate = sums_parameters and (family != Family.ROWS or s.examples % s.block_rows == 0)
-    s.slot_tasks = 1 if may_alternate and s.slots >= (4 if skips else 64) else s.owners
+    enough = may_alternate and s.sets * s.slots >= (4 if skips else 64)
+    s.slot_tasks = 1 if enough or s.whole_sets else s.owners
 
 
 def block_by_block(problem: Problem, variant: Variant, s: Settings) -> Settings | None:
@@ -203,6 +212,7 @@ def block_by_block(problem: Problem, variant: Variant, s: Settings) -> Settings 
         variant.family != Family.ROWS
         or not sums_parameters
         or s.groups > 1
+        or s.whole_sets
         or slot_rows <= s.block_rows
     ):
         return None
@@ -232,7 +242,8 @@ def _lay_out_scratch(s: Settings, problem: Problem, family: Family, sums_paramet
     s.slot_pitch = padded(s.channels * s.repeats)
     slot_sum = s.slot_tasks * real if s.block_units else total
     s.slot_totals = place(2 * s.slots * s.slot_pitch * slot_sum * sums_parameters)
-    s.shared_bytes, end = end, 0
+    if not s.whole_sets:
+        s.set_bytes, s.shared_bytes, end = end, s.sets * end, 0
 
     s.table_pitch = s.lanes_pitch = padded(s.examples * s.tile) + LANES
     s.sums_pitch = s.sums if s.fold > 1 else padded(s.sums)

@@ -60,6 +60,8 @@ class Variant(NamedTuple):
     in_registers: bool  # rows go through both passes one bunch at a time
     repeats_parameters: bool
     unlike: tuple[tuple[str, np.dtype], ...] = ()  # as in `Problem`
+    sets: bool = False
+    gaps: bool = False
 
     @property
     def operands(self) -> tuple[Operand, ...]:
@@ -78,7 +80,7 @@ class Variant(NamedTuple):
 
 @dataclass
 class Settings:
-    """The numbers that a kernel reads at run time."""
+    """The numbers that a kernel reads at run time. All but `work` describe one set."""
 
     batch: int
     outer: int
@@ -91,6 +93,10 @@ class Settings:
     mask_group: int = 0
     mask_channel: int = 0
     mask_inner: int = 0
+    sets: int = 1
+    whole_sets: int = 0  # each is one task, which keeps its parameters and slot in its own scratch
+    gap: int = 0
+    gaps_per_element: float = 0.0
 
     center: int = 1
     eps: float = 0.0
@@ -154,6 +160,7 @@ class Settings:
     weight_copy: int = 0
     bias_copy: int = 0
     slot_totals: int = 0
+    set_bytes: int = 0  # from one set's copies and slots to the next one's
     shared_bytes: int = 0
     table: int = 0
     merged: int = 0

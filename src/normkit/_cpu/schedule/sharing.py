@@ -31,9 +31,9 @@ def quickest(problem: Problem, variant: Variant, s: Settings, cap: int) -> Shari
     most = max(min(cap, s.work * (1 if variant.forward else 2) // _THREAD_WORK), 1)
 
     def shared(settings: Settings, split: bool) -> tuple[float, Sharing]:
-        tasks = settings.parts if split else settings.slots * settings.slot_tasks
+        tasks = settings.parts if split else s.sets * settings.slots * settings.slot_tasks
         threads = min(most, tasks, most if split else _affordable_threads(problem, settings))
-        cost = s.work * ceiling(tasks, threads) / tasks + split * s.units * _SPLIT_COST
+        cost = s.work * ceiling(tasks, threads) / tasks + split * s.sets * s.units * _SPLIT_COST
         return cost, Sharing(settings, threads, split)
 
     cost, best = min(shared(s, False), shared(s, True), key=lambda way: way[0])

@@ -111,11 +111,13 @@ class Value:
         raise TypeError("a value is not known while compiling: use when() or where()")
 
     def to(self, kind: ir.Type) -> Value:
-        """The same number in another type."""
+        """The same number in another type. An integer type takes its whole part."""
         if kind == self.kind:
             return self
         emit = builder()
-        if self.is_float:
+        if self.is_float and isinstance(kind, ir.IntType):
+            convert = emit.fptosi
+        elif self.is_float:
             convert = emit.fpext if _bits(kind) > _bits(self.kind) else emit.fptrunc
         elif not isinstance(kind, ir.IntType):
             convert = emit.sitofp
