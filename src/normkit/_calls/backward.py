@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 from normkit._calls.saved import Gradients
 from normkit._calls.steps import Stage, Steps
 from normkit._core import checks
-from normkit._core.arrays import Arrays
+from normkit._core.arrays import Arrays, Form
 from normkit._core.layout import fits
 from normkit._core.operands import (
     DIFFERENTIABLE,
@@ -88,6 +88,9 @@ class Backward:
         shared = shares and twins and "residual" in made
         if shared:
             made.remove("residual")
+        passes_dy_on = shares and "skip" in made and self._is_skip_gradient(forms.dy)
+        if passes_dy_on:
+            made.remove("skip")
         for each in DIFFERENTIABLE:
             if each.name in made and (form := getattr(plan.forms, each.name)):
                 buffers[each.gradient.name] = p.new(
@@ -104,9 +107,15 @@ class Backward:
                 gradients[each.name] = p.summed(each.name, gradients[each.name])
         if shared:
             gradients["residual"] = gradients["x"]
+        if passes_dy_on:
+            gradients["skip"] = BackwardInputs(*p.arrays).dy
         if gradients["skip"] is None:  # a program builds a bare tuple without calling Python
             return p.returning(Gradients(**gradients))
         return p.returning(p.call(Gradients, *gradients.values()))
+
+    def _is_skip_gradient(self, dy: Form) -> bool:
+        problem, form = self._plan.problem, self._plan.gradients.skip
+        return problem.skip and not problem.activation and not problem.mask and fits(dy, form)
 
     def _stage(self, forms: Any) -> Stage:
         plan = self._plan

@@ -11,6 +11,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+COSTLY = "silu", "gelu", "gelu_tanh"  # they take an exponential
 _OPEN = 50.0  # from here on a sigmoid is 1, and its slope is nothing beside that
 _TANH = 2 * math.sqrt(2 / math.pi)  # (1 + tanh(u)) / 2 is sigmoid(2 u)
 _CUBIC = 0.044715 * _TANH

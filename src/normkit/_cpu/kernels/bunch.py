@@ -63,16 +63,27 @@ class Bunch(NamedTuple):
 
         return [*self._sums(2 + self.job.variant.masks_elements, terms), self.length.to(F64)][:3]
 
-    def sum_gradients(self) -> list[Value]:
-        """The sums of dy and dy * h."""
-        pairs = self.pairs
-        return self._sums(2, lambda at: [t for run, s in pairs for t in run.gradient_terms(at, s)])
+    def gradient_factors(self, at: Lanes, *operands: Any) -> list[tuple[Value, Value]]:
+        """Each run's, from the statistics, the weight and the bias, which are as in `write`."""
+        factors = self._each(Run.gradient_factors, at, operands)
+        for run in self.runs:
+            run.keep(at)
+        return factors
+
+    def sum_gradients(self, *parameters: Any) -> list[Value]:
+        """The sums of dz and dz * h."""
+
+        def terms(at: Lanes) -> list[Term]:
+            factors = self.gradient_factors(at, self.statistics, *parameters)
+            return [term for dz, h in factors for term in (dz, (dz, h))]
+
+        return self._sums(2, terms)
 
     def to_sum(self) -> Iterator[Lanes]:
         """The places along the runs, with a prefetch where the data is not in cache."""
         for at in vectors(self.length):
             for run in self.runs if self.job.variant.streams else []:
-                run.prefetch(at, self.job.sum_ahead)
+                run.prefetch(at, self.job.sum_ahead, writing=False)
             yield at
 
     def write(self, formula: Callable[..., Value], *operands: Any) -> None:
@@ -83,13 +94,16 @@ class Bunch(NamedTuple):
         """
         variant = self.job.variant
         for at in self._past_cache() if variant.streams else vectors(self.length):
-            columns = [self.values(operand, at) for operand in operands]
             # All loads come first: one after a store with the same low address bits would wait.
-            results = [formula(run, at, *v) for run, *v in zip(self.runs, *columns, strict=True)]
+            results = self._each(formula, at, operands)
             for run, result in zip(self.runs, results, strict=True):
                 if variant.prefetches:
-                    run.prefetch(at, self.job.write_ahead)
+                    run.prefetch(at, self.job.write_ahead, writing=True)
                 run.write(at, result)
+
+    def _each(self, formula: Callable[..., Any], at: Lanes, operands: Any) -> list[Any]:
+        columns = [self.values(operand, at) for operand in operands]
+        return [formula(run, at, *v) for run, *v in zip(self.runs, *columns, strict=True)]
 
     def _past_cache(self) -> Iterator[Lanes]:
         """Stores that pass the cache must be aligned, so the runs' first lanes go before them.

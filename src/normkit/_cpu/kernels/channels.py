@@ -102,7 +102,7 @@ class ChannelUnit(Unit):
         return weights.value.to(F64)
 
     def load_parameters(self) -> None:
-        sources = ((WEIGHT, self.weight), (BIAS, self.bias))[: 1 + self.job.variant.forward]
+        sources = ((WEIGHT, self.weight), (BIAS, self.bias))[: 1 + self.job.variant.finds_z]
         for row, source in sources:
             self._widen(
                 row,

@@ -83,7 +83,7 @@ class Columns(ChannelUnit):
     def normalize(self, part: Value) -> None:
         for example in loop(0, self.examples):
             for bunch in self._bunches(part, example, Bunch.clear, bunched=self.job.write_bunched):
-                self._write(bunch, example, Run.output, WEIGHT, BIAS)
+                self._write(bunch, example, Run.output)
 
     def sum_gradients(self, part: Value) -> None:
         job = self.job
@@ -92,26 +92,27 @@ class Columns(ChannelUnit):
             sums = _ColumnSums(self, 2, part, example)
             for bunch in sums.over(self._bunches(part, example, hidden)):
                 for at in bunch.to_sum():
-                    statistic = Statistic.read(self._lanes_of(example), at)
-                    sums.add(at, [run.gradient_terms(at, statistic) for run in bunch.runs])
+                    factors = bunch.gradient_factors(at, *self._operands(bunch, example))
+                    sums.add(at, [[dz, (dz, h)] for dz, h in factors])
                 if job.variant.given:
                     with when(job.dx.present):
-                        self._write(bunch, example, Run.input_gradient, WEIGHT)
+                        self._write(bunch, example, Run.input_gradient)
 
     def differentiate(self, part: Value) -> None:
         bunched = self.job.write_bunched
         for example in loop(0, self.examples):
             # With three arrays, more than two rows at once evict each other.
             for bunch in self._bunches(part, example, Bunch.clear, most=2, bunched=bunched):
-                self._write(bunch, example, Run.input_gradient, WEIGHT)
+                self._write(bunch, example, Run.input_gradient)
 
     def _lanes_of(self, example: Value) -> Table:
         return Table(self.lanes.first + example * self.columns, self.lanes.pitch)
 
-    def _write(
-        self, bunch: Bunch, example: Value, formula: Callable[..., Value], *rows: int
-    ) -> None:
-        bunch.write(formula, self._lanes_of(example), *(self._parameter(bunch, r) for r in rows))
+    def _write(self, bunch: Bunch, example: Value, formula: Callable[..., Value]) -> None:
+        bunch.write(formula, *self._operands(bunch, example))
+
+    def _operands(self, bunch: Bunch, example: Value) -> list[Any]:
+        return [self._lanes_of(example), *(self._parameter(bunch, row) for row in (WEIGHT, BIAS))]
 
     def _parameter(self, bunch: Bunch, row: int) -> Any:
         return self.lanes.row(row)
@@ -176,9 +177,9 @@ class Across(Columns):
         job, slots = self.job, [self.slot(field) for field in range(2)]
         opens_slot, wanted = self.opens_slot, parameters.wanted(job)
 
-        def terms(bunch: Bunch, weights: list[Any], at: Lanes) -> list[Any]:
-            statistic = Statistic.read(self._lanes_of(example), at)
-            factors = [run.gradient_factors(at, statistic) for run in bunch.runs]
+        def terms(bunch: Bunch, operands: list[Any], at: Lanes) -> list[Any]:
+            _, weights, _ = operands
+            factors = bunch.gradient_factors(at, *operands)
             weighted = zip(bunch.runs, factors, bunch.values(weights, at), strict=True)
             sums.add(at, [[g := run.masked(at, dy * w), (g, h)] for run, (dy, h), w in weighted])
             return [term for dy, h in factors for term in (dy, (dy, h))]
@@ -194,7 +195,7 @@ class Across(Columns):
         for example in loop(0, self.examples):
             sums = _ColumnSums(self, 2, part, example)
             for bunch in sums.over(self._bunches(part, example, hidden)):
-                each = partial(terms, bunch, self._parameter(bunch, WEIGHT))
+                each = partial(terms, bunch, self._operands(bunch, example))
                 if not job.variant.repeats_parameters:
                     shape = len(bunch.runs), 2
                     add_to_slots(bunch.places, sum_runs(bunch.length, shape, job.real, each))

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from normkit._cpu.kernels.epilogue import vector_epilogue
 from normkit._cpu.kernels.job import Job
 from normkit._cpu.kernels.sums import Term
 from normkit._cpu.schedule.settings import LONG_STREAM, STRIPES, SWITCHES, TABLE_ROWS, Masking
 from normkit._cpu.simd.machine import LANES, LINE
-from normkit._cpu.simd.memory import Pointer, Table
+from normkit._cpu.simd.memory import Pointer, Table, choose
 from normkit._cpu.simd.vector import (
     F64,
     I32,
@@ -116,6 +117,24 @@ class Run:
     def to_normalize(self, at: Lanes) -> Value:
         return self.x[at]
 
+    @property
+    def skip(self) -> Pointer:
+        return self.job.skip + self.start
+
+    @property
+    def _keeper(self) -> Pointer:
+        """The whole array that backward's first pass stores z's gradient to. It may be absent."""
+        job = self.job
+        if not job.variant.skip:
+            return job.dx
+        if not job.variant.keeps_upstream:
+            return job.dskip
+        return choose(job.dskip.present, job.dskip, job.dx)
+
+    @property
+    def kept(self) -> Pointer:
+        return self._keeper + self.start
+
     def deviation_terms(self, at: Lanes, statistic: Statistic) -> list[Term]:
         """d and d², and 1 for each valid element if a mask makes their number unknown."""
         valid = self.valid(at)
@@ -124,19 +143,44 @@ class Run:
         return [d, (d, d), *counted]
 
     def output(self, at: Lanes, statistic: Statistic, weight: Value, bias: Value) -> Value:
-        return fma(statistic.normalized(self.to_normalize(at)), weight, bias)
+        finish, _ = self._epilogue
+        h = statistic.normalized(self.to_normalize(at))
+        return finish(h, weight, bias, *self._skip_and_slope(at))
 
-    def gradient_factors(self, at: Lanes, statistic: Statistic) -> tuple[Value, Value]:
-        """dy and h, both 0 where masked."""
+    def gradient_factors(
+        self, at: Lanes, statistic: Statistic, weight: Value, bias: Value
+    ) -> tuple[Value, Value]:
+        """z's gradient and h, both 0 where masked. `keep` must follow."""
         valid = self.valid(at)
-        return where(valid, self.dy[at], 0), where(valid, statistic.normalized(self.x[at]), 0)
+        self._dz = where(valid, self._upstream(at, statistic, weight, bias), 0)
+        return self._dz, where(valid, statistic.normalized(self.x[at]), 0)
 
-    def gradient_terms(self, at: Lanes, statistic: Statistic) -> list[Term]:
-        dy, h = self.gradient_factors(at, statistic)
-        return [dy, (dy, h)]
+    def keep(self, at: Lanes) -> None:
+        """Store z's gradient, once it has been found for all runs of a bunch."""
+        if self.job.variant.skip or self.job.variant.keeps_upstream:
+            with when(self._keeper.present):
+                self.kept[at] = self._dz
 
-    def input_gradient(self, at: Lanes, statistic: Statistic, weight: Value) -> Value:
-        centred = self.dy[at] * weight - statistic.mean_g
+    @property
+    def _epilogue(self) -> tuple[Any, Any]:
+        variant = self.job.variant
+        return vector_epilogue(variant.compute, variant.activation, variant.skip)
+
+    def _skip_and_slope(self, at: Lanes) -> tuple[Value | None, Value]:
+        job = self.job
+        return self.skip[at] if job.variant.skip else None, job.negative_slope.to(job.real)
+
+    def _upstream(self, at: Lanes, statistic: Statistic, weight: Value, bias: Value) -> Value:
+        if self.job.variant.activation is None:
+            return self.dy[at]
+        _, upstream = self._epilogue
+        h = statistic.normalized(self.x[at])
+        return upstream(self.dy[at], h, weight, bias, *self._skip_and_slope(at))
+
+    def input_gradient(self, at: Lanes, statistic: Statistic, weight: Value, bias: Value) -> Value:
+        keeps = self.job.variant.keeps_upstream
+        dz = self.kept[at] if keeps else self._upstream(at, statistic, weight, bias)
+        centred = dz * weight - statistic.mean_g
         slope = fma(statistic.normalized(self.x[at]), -statistic.mean_gh, centred)
         if self.job.variant.given:
             # Constant statistics make the gradient independent of x, even of a NaN in it.
@@ -179,7 +223,8 @@ class Run:
     def clear(self, length: Value) -> None:
         """Write the zeros of a hidden run."""
         job = self.job
-        for target in self.results:
+        dskip = [job.dskip] if job.variant.skip and not job.variant.forward else []
+        for target in self.results + dskip:
             with when(target.present):
                 zeros = target + self.start
                 itemsize = zeros.dtype.itemsize
@@ -191,13 +236,15 @@ class Run:
     def masked(self, at: Lanes, value: Value) -> Value:
         return where(self.valid(at), value, 0) if self.masks_elements else value
 
-    def prefetch(self, at: Lanes, ahead: Value) -> None:
-        job = self.job
-        sources = [_in_x(job, ahead + self.start)]
-        if not job.variant.forward:
-            sources.append(job.dy + ahead + self.start)
-        elif job.variant.add:
-            sources.append(job.residual + ahead + self.start)
+    def prefetch(self, at: Lanes, ahead: Value, writing: bool) -> None:
+        job, variant = self.job, self.job.variant
+        others = []
+        if variant.forward:
+            others += [job.residual] if variant.add else []
+            others += [job.skip] if variant.skip and writing else []
+        elif not (writing and variant.keeps_upstream):
+            others += [job.dy, job.skip] if variant.skip and variant.finds_z else [job.dy]
+        sources = [_in_x(job, ahead + self.start), *(each + ahead + self.start for each in others)]
         for source in sources:
             source.prefetch(at, level=2 if job.variant.streams else 1)
 

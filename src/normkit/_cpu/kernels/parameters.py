@@ -63,7 +63,7 @@ def scratch(job: Job) -> Value:
 def _sources(job: Job) -> list[tuple[Value, Value, Value, Value]]:
     """Address, dtype code, the address of a converted copy, and that of the stand-in."""
     weight = job.weight, job.weight_code, scratch(job) + job.weight_copy, job.ones
-    if not job.variant.forward:
+    if not job.variant.finds_z:
         return [weight]
     return [weight, (job.bias, job.bias_code, scratch(job) + job.bias_copy, job.zeros)]
 
@@ -73,7 +73,7 @@ def _copied(job: Job, code: Value) -> Value:
 
 
 def readable(job: Job) -> tuple[Parameter, Parameter]:
-    """Weight and bias. Backward has no bias, and gets the weight twice."""
+    """Weight and bias. A backward pass that needs no bias gets the weight twice."""
     compute, found = job.variant.compute, []
     for address, code, copy, stand_in in _sources(job):
         place = where(code < 0, stand_in, where(_copied(job, code), copy, address))

@@ -32,21 +32,21 @@ class Planes(ChannelUnit):
 
     def normalize(self, part: Value) -> None:
         for bunch in self._bunches(part, None, Bunch.clear):
-            self._write(bunch, Run.output, WEIGHT, BIAS)
+            self._write(bunch, Run.output)
 
     def sum_gradients(self, part: Value) -> None:
         job = self.job
         self._clear_sums(2, part)
         hidden = Bunch.clear if job.variant.given else Bunch.skip
         for bunch in self._bunches(part, job.sum_bunched, hidden):
-            self._add_sums(part, bunch, bunch.sum_gradients())
+            self._add_sums(part, bunch, bunch.sum_gradients(*self._parameters(bunch)))
             if job.variant.given:
                 with when(job.dx.present):
-                    self._write(bunch, Run.input_gradient, WEIGHT)
+                    self._write(bunch, Run.input_gradient)
 
     def differentiate(self, part: Value) -> None:
         for bunch in self._bunches(part, None, Bunch.clear):
-            self._write(bunch, Run.input_gradient, WEIGHT)
+            self._write(bunch, Run.input_gradient)
 
     def _clear_sums(self, fields: int, part: Value) -> None:
         for field in loop(0, fields):
@@ -57,10 +57,12 @@ class Planes(ChannelUnit):
         for field, value in enumerate(sums):
             self.partial(field, part).add(bunch.places, value)
 
-    def _write(self, bunch: Bunch, formula: Callable[..., Value], *rows: int) -> None:
-        members = range(len(bunch.runs))
-        operands = [[self.lanes.row(row)[bunch.first + index] for index in members] for row in rows]
-        bunch.write(formula, bunch.statistics, *operands)
+    def _parameters(self, bunch: Bunch) -> list[list[Value]]:
+        members, rows = range(len(bunch.runs)), (WEIGHT, BIAS)
+        return [[self.lanes.row(row)[bunch.first + index] for index in members] for row in rows]
+
+    def _write(self, bunch: Bunch, formula: Callable[..., Value]) -> None:
+        bunch.write(formula, bunch.statistics, *self._parameters(bunch))
 
     def _bunches(
         self,

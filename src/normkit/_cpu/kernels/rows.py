@@ -56,21 +56,19 @@ class Rows(Unit):
             self._store_sums(part, bunch, bunch.sum_deviations())
 
     def normalize(self, part: Value) -> None:
-        channel, _ = self._columns(part)
-        weight, bias = self.weight.starting(channel), self.bias.starting(channel)
+        weight, bias = self._parameters(part)
         for bunch in self._bunches(part, self.job.write_bunched, Bunch.clear):
             bunch.write(Run.output, bunch.statistics, weight, bias)
 
     def sum_gradients(self, part: Value) -> None:
         job = self.job
-        channel, length = self._columns(part)
-        weight = self.weight.starting(channel)
+        (_, length), (weight, bias) = self._columns(part), self._parameters(part)
 
         def terms(bunch: Bunch, chains: list[Pointer], at: Lanes) -> list[Term]:
             found: list[Term] = []
             weights, sums = weight[at], [chain[at.whole] for chain in chains]
-            for run, statistic in bunch.pairs:
-                dy, h = run.gradient_factors(at, statistic)
+            factors = bunch.gradient_factors(at, bunch.statistics, weight, bias)
+            for run, (dy, h) in zip(bunch.runs, factors, strict=True):
                 g = run.masked(at, dy * weights)
                 if sums:
                     sums = [sums[0] + dy, fma(dy, h, sums[1])]
@@ -88,9 +86,13 @@ class Rows(Unit):
                     self._store_sums(part, bunch, sums)
 
     def differentiate(self, part: Value) -> None:
-        weight = self.weight.starting(self._columns(part)[0])
+        weight, bias = self._parameters(part)
         for bunch in self._bunches(part, self.job.write_bunched, Bunch.clear):
-            bunch.write(Run.input_gradient, bunch.statistics, weight)
+            bunch.write(Run.input_gradient, bunch.statistics, weight, bias)
+
+    def _parameters(self, part: Value) -> tuple[Pointer, Pointer]:
+        channel, _ = self._columns(part)
+        return self.weight.starting(channel), self.bias.starting(channel)
 
     def _columns(self, part: Value) -> tuple[Value, Value]:
         """The part's first channel, and its length."""

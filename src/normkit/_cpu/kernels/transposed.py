@@ -37,7 +37,8 @@ from normkit._cpu.simd.vector import (
     where,
 )
 
-_FLAT, _X, _DY, _MASK = range(4)  # the copies: one in the order of memory, and the transposed ones
+# The copies: one in the order of memory, and the transposed ones. z's gradient replaces dy.
+_FLAT, _X, _DY, _MASK, _SKIP = range(5)
 _ALL = Lanes(constant(0))
 _FOUR = Lanes(constant(0), width=4)
 
@@ -45,9 +46,23 @@ _FOUR = Lanes(constant(0), width=4)
 class _Element(Run):
     """The same element of a vector of examples."""
 
-    def __init__(self, job: Job, x: Pointer, dy: Pointer, mask: Pointer) -> None:
-        self.job, self.x, self.dy, self.mask = job, x, dy, mask
+    def __init__(self, job: Job, x: Pointer, dy: Pointer, mask: Pointer, skip: Pointer) -> None:
+        self.job, self.x, self.dy, self.mask, self._skip = job, x, dy, mask, skip
         self.masks_elements = job.variant.mask != Masking.NONE
+
+    @property
+    def skip(self) -> Pointer:
+        return self._skip
+
+    @property
+    def kept(self) -> Pointer:
+        return self.dy
+
+    def gradient_terms(self, at: Lanes, statistic: Statistic, *parameters: Value) -> list[Term]:
+        dz, h = self.gradient_factors(at, statistic, *parameters)
+        if self.job.variant.skip or self.job.variant.keeps_upstream:
+            self.kept[at.whole] = dz
+        return [dz, (dz, h)]
 
 
 class _Group:
@@ -59,20 +74,26 @@ class _Group:
         place = self._active.shifted(group * unit.examples + example)
         self.place, self.statistic = place.whole, Statistic.read(unit.table, place)
         self.channel = group * job.group_channels
-        self._copies = [unit.copy_of(which, example) for which in (_X, _DY, _MASK)]
+        self._copies = [unit.copy_of(which, example) for which in (_X, _DY, _MASK, _SKIP)]
         self._start, self._mask_start = group * job.depth * job.inner, group * job.mask_group
 
-    def element(self, piece: Value, number: Value) -> Run:
-        job, (x, dy, mask) = self._job, self._copies
+    def element(self, piece: Value, number: Value) -> _Element:
+        job, (x, dy, mask, skip) = self._job, self._copies
         index = self._start + piece * job.piece_step + number * job.element_step
         in_mask = self._mask_start + piece * job.mask_piece + number * job.mask_element
-        return _Element(job, x + index * LANES, dy + index * LANES, mask + in_mask * LANES)
+        place = index * LANES
+        return _Element(job, x + place, dy + place, mask + in_mask * LANES, skip + place)
 
     def sum_piece(
-        self, terms: Callable[..., list[Term]], fields: int, length: Value, piece: Value
+        self,
+        terms: Callable[..., list[Term]],
+        fields: int,
+        length: Value,
+        piece: Value,
+        *more: Value,
     ) -> list[Value]:
         def each(number: Value) -> list[Term]:
-            return terms(self.element(piece, number), self._active, self.statistic)
+            return terms(self.element(piece, number), self._active, self.statistic, *more)
 
         return sum_vectors(length, fields, self._job.real, each)
 
@@ -110,6 +131,8 @@ class Transposed(Unit):
         else:
             self._copy_in(_X, lambda run, at: run.x[at])
             self._copy_in(_DY, lambda run, at: run.dy[at])
+        if self.job.variant.skip and self.job.variant.finds_z:
+            self._copy_in(_SKIP, lambda run, at: run.skip[at])
         if self.job.variant.mask != Masking.NONE:
             self._copy_mask()
 
@@ -123,17 +146,18 @@ class Transposed(Unit):
             self._store_sums(group, [*sums, (job.pieces * job.piece_length).to(F64)][:3])
 
     def normalize(self, part: Value) -> None:
-        self._write(Run.output, self.weight, self.bias)
+        self._write(Run.output)
 
     def sum_gradients(self, part: Value) -> None:
         """The terms of dbias and dweight gather in a vector for each channel."""
         job, channels = self.job, self._channels
 
         def weighted_sums(group: _Group, piece: Value) -> list[Term]:
-            sums = group.sum_piece(Run.gradient_terms, 2, job.piece_length, piece)
+            affine = self._parameters(group, piece)
+            sums = group.sum_piece(_Element.gradient_terms, 2, job.piece_length, piece, *affine)
             for field, value in enumerate(sums):
                 self.chains.row(field)[Lanes((group.channel + piece) * LANES)] += value
-            weight = self._parameter(self.weight, group, piece)
+            weight, _ = self._parameters(group, piece)
             if job.variant.mask == Masking.NONE:
                 return [(value, weight) for value in sums]
             return [(value, where(value != 0, weight, 0)) for value in sums]  # it may be NaN
@@ -155,7 +179,14 @@ class Transposed(Unit):
         return self.weight.gain(self._channel, self._channels)
 
     def differentiate(self, part: Value) -> None:
-        self._write(Run.input_gradient, self.weight)
+        self._write(Run.input_gradient)
+        if self.job.variant.skip:
+            with when(self.job.dskip.present):
+                self._transpose_back(_DY)
+                for bunch in self._bunches():
+                    dskip, flat = self.job.dskip + bunch.runs[0].start, self._flat(self._length)
+                    for at in vectors(bunch.length):
+                        dskip[at] = flat.row(bunch.first)[at]
 
     def write_moments(self) -> None:
         """They go in the order of the examples."""
@@ -180,27 +211,24 @@ class Transposed(Unit):
             for example in loop(0, self.examples, LANES):
                 yield _Group(self, group, example)
 
-    def _parameter(self, source: parameters.Parameter, group: _Group, piece: Value) -> Value:
-        return source.starting(self._channel + group.channel + piece)[0]
+    def _parameters(self, group: _Group, piece: Value) -> list[Value]:
+        channel = self._channel + group.channel + piece
+        return [source.starting(channel)[0] for source in (self.weight, self.bias)]
 
     def _store_sums(self, group: _Group, sums: list[Value]) -> None:
         for field, value in enumerate(sums):
             self.merged.row(field)[group.place] = value
 
-    def _write(self, formula: Callable[..., Value], *operands: parameters.Parameter) -> None:
+    def _write(self, formula: Callable[..., Value]) -> None:
         """Each result replaces its element of x."""
         job = self.job
         for group in self._groups(0, self.groups):
             for piece in loop(0, job.pieces):
-                values = [self._parameter(source, group, piece) for source in operands]
+                values = self._parameters(group, piece)
                 for number in loop(0, job.piece_length):
                     run = group.element(piece, number)
                     run.x[_ALL] = run.masked(_ALL, formula(run, _ALL, group.statistic, *values))
-        for flat, lanewise in self._blocks(_X, self._length):
-            rows = transposed([lanewise.row(element)[_ALL] for element in range(4)])
-            for lane in range(LANES):
-                row, first = rows[lane % 4], lane & -4
-                flat.row(lane)[_FOUR] = shuffle(row, row, range(first, first + 4))
+        self._transpose_back(_X)
         for bunch in self._bunches():
             bunch.write(lambda run, at, value: value, self._flat(self._length).row(bunch.first))
         if job.variant.mask == Masking.RUNS:  # the total and its gradient were written as if valid
@@ -214,7 +242,7 @@ class Transposed(Unit):
             (run,) = bunch.runs
             for at in vectors(bunch.length):
                 self._flat(self._length).row(bunch.first)[at.whole] = read(run, at)
-                if self.job.variant.forward:
+                if self.job.variant.forward and which == _X:
                     run.summed(at)
         self._transpose(which, self._length)
 
@@ -235,6 +263,13 @@ class Transposed(Unit):
             fours = [flat.row(example)[_FOUR] for example in range(LANES)]
             for element, row in enumerate(transposed([joined(fours[n::4]) for n in range(4)])):
                 lanewise.row(element)[_ALL] = row
+
+    def _transpose_back(self, which: int) -> None:
+        for flat, lanewise in self._blocks(which, self._length):
+            rows = transposed([lanewise.row(element)[_ALL] for element in range(4)])
+            for lane in range(LANES):
+                row, first = rows[lane % 4], lane & -4
+                flat.row(lane)[_FOUR] = shuffle(row, row, range(first, first + 4))
 
     def _blocks(self, which: int, length: Value) -> Iterator[tuple[Table, Table]]:
         """Four elements of a vector of examples, in the flat and in a transposed copy.

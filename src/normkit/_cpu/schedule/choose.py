@@ -12,6 +12,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from normkit._core.backend import FLOAT64, FLOAT_NAMES, MOMENT_FIELDS, Layout, Problem
+from normkit._core.operands import GRADIENTS, Role
 from normkit._cpu.schedule import cuts
 from normkit._cpu.schedule.cuts import ceiling, padded, round_down_to_power_of_two
 from normkit._cpu.schedule.settings import (
@@ -28,6 +29,7 @@ from normkit._cpu.schedule.settings import (
 )
 from normkit._cpu.simd.machine import L1, LANES, LAST_LEVEL, LINE, VECTOR_REGISTERS
 from normkit._math import dropout
+from normkit._math.epilogue import COSTLY
 
 NARROW = 16  # shorter runs are transposed
 _SMALL = 512  # elements that an example may have to be transposed
@@ -44,7 +46,11 @@ def schedule(problem: Problem, forward: bool) -> tuple[Variant, Settings]:
     family = _choose_family(problem, s)
     streams = s.cached_stripes < STRIPES
 
-    read = problem.dtype.itemsize * (1 if forward and not problem.add else 2)
+    keeps = not forward and _is_upstream_worth_keeping(problem, family)
+    if keeps and not problem.skip:  # the second pass has just read each line of dx
+        s.cached_stripes = STRIPES
+    read = 1 + problem.add if forward else 2 + problem.skip + keeps
+    read *= problem.dtype.itemsize
     in_registers = False
     if family == Family.ROWS:
         in_registers = cuts.cut_rows(s, problem, read, forward, streams)
@@ -80,6 +86,9 @@ def schedule(problem: Problem, forward: bool) -> tuple[Variant, Settings]:
     streams_total = streams and forward and _is_total_worth_streaming(problem)
     ways = streams, streams_total, in_registers, s.repeats > 1
     variant = Variant(family, forward, problem.dtype, problem.compute, *options, *ways)
+    variant = variant._replace(
+        activation=problem.activation, skip=problem.skip, keeps_upstream=keeps
+    )
     return variant._replace(unlike=problem.unlike, sets=s.sets > 1, gaps=s.gap > 0), s
 
 
@@ -107,6 +116,7 @@ def _describe(problem: Problem) -> Settings:
         for dtype in (problem.weight, problem.bias, problem.given)
     )
     s.threshold, s.gain = dropout.threshold(problem.dropout), dropout.gain(problem.dropout)
+    s.negative_slope = problem.negative_slope
     return s
 
 
@@ -114,7 +124,7 @@ def _cached_stripes(problem: Problem, forward: bool) -> int:
     """How much of the results fits the cache beside the inputs, and what forward left there."""
     arrays = LAST_LEVEL * _OWN_CACHE / (problem.layout.size * problem.dtype.itemsize)
     results = 1 + problem.add
-    room = arrays - (results if forward else 2 * results + 1)
+    room = arrays - (results + problem.skip if forward else 2 * (results + problem.skip) + 1)
     return min(max(int(STRIPES * room / results), 0), STRIPES)
 
 
@@ -123,6 +133,14 @@ def _is_total_worth_streaming(problem: Problem) -> bool:
     itemsize, row = problem.dtype.itemsize, problem.layout.statistic_size
     cheap = problem.add and problem.dropout == 0 and itemsize > 2 and row * itemsize >= LONG_STREAM
     return cheap and problem.layout.size * itemsize > LAST_LEVEL * _OWN_CACHE
+
+
+def _is_upstream_worth_keeping(problem: Problem, family: Family) -> bool:
+    """It spares the second pass the activation, and the skip. A half would round it."""
+    if problem.activation is None or family == Family.TRANSPOSED:  # which has a copy to keep it in
+        return problem.activation is not None
+    exact = all(g.dtype(problem) == problem.compute for g in GRADIENTS if g.role is Role.DATA)
+    return exact and (problem.skip or problem.activation in COSTLY)
 
 
 def _choose_family(problem: Problem, s: Settings) -> Family:
@@ -257,7 +275,8 @@ def _lay_out_scratch(s: Settings, problem: Problem, family: Family, sums_paramet
         family == Family.TRANSPOSED
     ):  # the copies, and a vector of dweight and dbias for each channel
         s.lanes_pitch = s.examples * s.copy_length + LANES
-        s.lanes = place((3 + (problem.mask is not None)) * s.lanes_pitch * real)
+        copies = 5 if problem.skip else 3 + (problem.mask is not None)
+        s.lanes = place(copies * s.lanes_pitch * real)
         s.chains_pitch = padded((s.tile - 1) * s.group_channels + s.pieces) * LANES
         s.chains = place(2 * s.chains_pitch * real)
     else:

@@ -62,10 +62,18 @@ class Variant(NamedTuple):
     unlike: tuple[tuple[str, np.dtype], ...] = ()  # as in `Problem`
     sets: bool = False
     gaps: bool = False
+    activation: str | None = None
+    skip: bool = False
+    keeps_upstream: bool = False  # backward's first pass leaves z's gradient in dskip or dx
 
     @property
     def operands(self) -> tuple[Operand, ...]:
         return FORWARD if self.forward else BACKWARD
+
+    @property
+    def finds_z(self) -> bool:
+        """Whether it reads the bias and the skip."""
+        return self.forward or self.activation is not None
 
     @property
     def masks_elements(self) -> bool:
@@ -102,6 +110,7 @@ class Settings:
     eps: float = 0.0
     threshold: int = 0
     gain: float = 1.0
+    negative_slope: float = 0.0
     weight_code: int = -1  # an index into FLOAT_NAMES, or -1 for an absent array
     bias_code: int = -1
     given_code: int = -1

@@ -52,6 +52,8 @@ _KERNEL_SOURCES = (
     "_cpu.schedule.settings",
     "_cpu.simd",
     "_math.dropout",
+    "_math.elementary",
+    "_math.epilogue",
 )
 _RUNTIME_SOURCES = "_cache", "_core", "_cpu", "_math", "_native"
 # Read now, as an upgrade could replace the files under a running program.
