@@ -14,6 +14,8 @@ TITLES = {
     "common": "Common shapes",
     "no-trim": "Heap trimming off",
     "fresh": "Random shapes",
+    "fused": "Fused, model shapes",
+    "fused-fresh": "Fused, random shapes",
     "options": "Options",
     "interfaces": "Interfaces",
     "models": "Whole models",
@@ -51,6 +53,12 @@ class Run:
     @property
     def worst(self):
         return self.ratio(min(self.speedups().values()))
+
+    def against(self, *rivals):
+        """The mean and worst speedup over the fastest of some rivals, forward and backward."""
+        times = [row["seconds"] for row in self.rows if row["pass"] == "forward+backward"]
+        found = [min(each[name] for name in rivals) / each["normkit"] for each in times]
+        return {"mean": self.ratio(geometric_mean(found)), "worst": self.ratio(min(found))}
 
     @property
     def over_floor(self):

@@ -151,10 +151,15 @@ def environment():
 def parse_arguments():
     parser = argparse.ArgumentParser(prog="python -m tests.benchmarks.compare", description=__doc__)
     add = parser.add_argument
-    add("--set", choices=["common", "options", "fresh"], default="common", help="which workloads")
-    add("--seed", type=int, default=0, help="of the fresh set")
-    add("--count", type=int, default=32, help="workloads in the fresh set")
-    add("--megabytes", type=float, default=400, help="the largest x in the fresh set")
+    add(
+        "--set",
+        choices=["common", "options", "fresh", "fused", "fused-fresh"],
+        default="common",
+        help="which workloads",
+    )
+    add("--seed", type=int, default=0, help="of a fresh set")
+    add("--count", type=int, default=32, help="workloads in a fresh set")
+    add("--megabytes", type=float, default=400, help="the largest x in a fresh set")
     add("-k", "--cases", default="", metavar="REGEX", help="only workloads whose name matches")
     add("--passes", nargs="+", choices=PASSES, default=PASSES)
     default = ["normkit", *PEERS, "floor"]
@@ -164,10 +169,13 @@ def parse_arguments():
     add("--duration", type=float, default=0.2, help="seconds for each measurement")
     add("--json", type=Path, help="write the results here")
     options = parser.parse_args()
+    draw = options.seed, options.count, options.megabytes * 1e6
     sets = {
         "common": workloads.COMMON,
         "options": workloads.OPTIONS,
-        "fresh": workloads.fresh(options.seed, options.count, options.megabytes * 1e6),
+        "fresh": workloads.fresh(*draw),
+        "fused": workloads.FUSED,
+        "fused-fresh": workloads.fresh_fused(*draw),
     }
     chosen = [each for each in sets[options.set] if re.search(options.cases, str(each))]
     if not chosen:

@@ -3,6 +3,7 @@
 It also runs on older commits, where setup skips a feature they lack with NotImplementedError.
 """
 
+import inspect
 import sys
 from importlib.util import find_spec
 from pathlib import Path
@@ -10,7 +11,7 @@ from pathlib import Path
 import normkit as nk
 
 from . import compare, worker
-from .workloads import BOTH, COMMON, PASSES, Workload
+from .workloads import BOTH, COMMON, FUSED, PASSES, Workload
 
 
 def by_name(*workloads):
@@ -26,6 +27,10 @@ def installed(module):
     """A later commit's install can leave its cache folder, which imports as an empty package."""
     spec = find_spec(module)
     return spec and spec.has_location
+
+
+def require_epilogue():
+    require("activation" in inspect.signature(nk.layer_norm).parameters)
 
 
 class _Timed:
@@ -77,6 +82,15 @@ class AddNorm(_Calls):
 class Inference(_Calls):
     version = "1"
     workloads = by_name(Workload("batch", (32, 64, 56, 56), axis=1, given=True))
+
+
+class Fused(_Calls):
+    version = "1"
+    workloads = by_name(*FUSED)
+
+    def setup(self, case, direction):
+        require_epilogue()
+        super().setup(case, direction)
 
 
 class Layers(_Calls):

@@ -1,13 +1,14 @@
 """What is timed: a fixed table of common calls, and fresh ones drawn from a seed."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import ml_dtypes  # noqa: F401  (gives NumPy the name "bfloat16")
 import numpy as np
 
 FORWARD, BOTH = PASSES = ("forward", "forward+backward")
 EPS = 1e-5
+NEGATIVE_SLOPE = 0.01
 
 
 @dataclass(frozen=True)
@@ -22,12 +23,18 @@ class Workload:
     given: bool = False  # batch norm with given statistics
     add: bool = False
     dropout: float = 0.0
+    modulated: bool = False  # each example has its own weight and bias, as in AdaLN
+    skip: bool = False
+    activation: str | None = None
 
     def __str__(self):
         words = {
             "masked": self.mask,
             "add": self.add,
+            "modulated": self.modulated,
             self.norm: True,
+            "skip": self.skip,
+            self.activation: self.activation,
             "x".join(map(str, self.shape)): True,
             f"axis={self.axis}": not self.over_channels and self.axis != -1,
             "channels-last": self.over_channels and self.axis == -1,
@@ -52,6 +59,10 @@ class Workload:
         """The shape in which a parameter broadcasts against x."""
         axis = self.axis % len(self.shape)
         return tuple(size if a == axis else 1 for a, size in enumerate(self.shape))
+
+    @property
+    def parameter_shape(self):
+        return (self.shape[0], *self.feature_shape[1:]) if self.modulated else (self.features,)
 
     def statistics(self):
         """A shape for x, and the axes of that shape which one statistic covers."""
@@ -78,9 +89,12 @@ class Workload:
         if self.add:
             inputs["residual"] = normal(self.shape, 0, 1)
         if self.parameters:
-            inputs |= {"weight": normal(per_feature, 1, 0.3), "bias": normal(per_feature, 0, 0.3)}
+            shape = self.parameter_shape
+            inputs |= {"weight": normal(shape, 1, 0.3), "bias": normal(shape, 0, 0.3)}
             if self.norm == "rms":
                 del inputs["bias"]
+        if self.skip:
+            inputs["skip"] = normal(self.shape, 0, 1)
         if self.given:
             inputs |= {"mean": normal(per_feature, 0.5, 0.3), "var": normal(per_feature, 4, 0.3)}
         if self.mask:
@@ -98,7 +112,7 @@ class Workload:
 
 
 def differentiable(inputs):
-    return [name for name in ("x", "residual", "weight", "bias") if name in inputs]
+    return [name for name in ("x", "residual", "weight", "bias", "skip") if name in inputs]
 
 
 COMMON = [
@@ -132,6 +146,25 @@ OPTIONS = [
     Workload("batch", (32, 20, 20, 256)),
     Workload("batch", (32, 20, 20, 256), mask=True),
 ]
+# A norm with what follows it in a real model.
+FUSED = [
+    # ResNet-50: inside a block, and at its end
+    Workload("batch", (32, 64, 56, 56), axis=1, activation="relu"),
+    Workload("batch", (32, 56, 56, 64), activation="relu"),
+    Workload("batch", (16, 512, 28, 28), axis=1, skip=True, activation="relu"),
+    Workload("batch", (32, 14, 14, 1024), skip=True, activation="relu"),
+    Workload("batch", (32, 2048, 7, 7), axis=1, skip=True, activation="relu"),
+    # EfficientNet-B0
+    Workload("batch", (32, 240, 28, 28), axis=1, activation="silu"),
+    Workload("batch", (16, 56, 56, 144), activation="silu"),
+    # The UNets of Stable Diffusion, and of ADM with its scale and shift
+    Workload("group", (4, 320, 64, 64), axis=1, groups=32, activation="silu"),
+    Workload("group", (4, 32, 32, 640), groups=32, activation="silu"),
+    Workload("group", (8, 384, 32, 32), axis=1, groups=32, modulated=True, activation="silu"),
+    # DiT-XL/2, on images of 256 and 512 pixels
+    Workload("layer", (8, 256, 1152), modulated=True),
+    Workload("layer", (4, 1024, 1152), dtype="bfloat16", modulated=True),
+]
 
 _KINDS = [
     ("layer", -1, {}),
@@ -153,10 +186,41 @@ _KINDS = [
 ]
 
 
+_FUSED_KINDS = [
+    ("batch", 1, {"activation": "relu"}),
+    ("group", -1, {"activation": "silu"}),
+    ("layer", -1, {"modulated": True}),
+    ("batch", -1, {"skip": True, "activation": "relu"}),
+    ("group", 1, {"modulated": True, "activation": "silu"}),
+    ("batch", -1, {"activation": "hardswish"}),
+    ("instance", 1, {"activation": "leaky_relu"}),
+    ("layer", -1, {"activation": "gelu"}),
+    ("batch", 1, {"skip": True, "activation": "silu"}),
+    ("rms", -1, {"modulated": True, "skip": True}),
+    ("batch", -1, {"given": True, "activation": "relu6"}),
+    ("layer", 1, {"activation": "gelu_tanh"}),
+]
+
+
 def fresh(seed, count, most_bytes=400e6):
     """Workloads that nobody tuned for. Kinds, dtypes, options and sizes are each spread evenly."""
-    rng = np.random.default_rng(seed)
+    extras = [{}, {"mask": True}, {}, {"parameters": False}, {}]
+    return _drawn(np.random.default_rng(seed), count, _KINDS, extras, 2e3, most_bytes)
 
+
+def fresh_fused(seed, count, most_bytes=400e6):
+    """Likewise, with an epilogue, and from the size of a model's smallest layers up."""
+    rng, workloads = np.random.default_rng(seed), []
+    for each in _drawn(rng, count, _FUSED_KINDS, [{}], min(2e5, most_bytes), most_bytes):
+        if each.modulated and not each.over_channels:
+            rows, features = each.shape
+            examples = int(rng.integers(1, min(rows, 32), endpoint=True))
+            each = replace(each, shape=(examples, rows // examples, features))
+        workloads.append(each)
+    return workloads
+
+
+def _drawn(rng, count, kinds, extras, least_bytes, most_bytes):
     def dealt(choices):
         return rng.permutation(np.resize(choices, count)).tolist()
 
@@ -168,11 +232,12 @@ def fresh(seed, count, most_bytes=400e6):
         return drawn if drawn < 16 or rng.random() < 0.5 else drawn // 16 * 16
 
     dtypes = dealt(["float32", "bfloat16", "float32", "float64", "float32", "float16"])
-    extras = dealt([{}, {"mask": True}, {}, {"parameters": False}, {}])
-    sizes = 2e3 * (most_bytes / 2e3) ** ((rng.permutation(count) + rng.random(count)) / count)
+    extras = dealt(extras)
+    shares = (rng.permutation(count) + rng.random(count)) / count
+    sizes = least_bytes * (most_bytes / least_bytes) ** shares
     workloads = []
     for index, (dtype, extra, size) in enumerate(zip(dtypes, extras, sizes, strict=True)):
-        norm, axis, options = _KINDS[index % len(_KINDS)]
+        norm, axis, options = kinds[index % len(kinds)]
         elements = int(size) // np.dtype(dtype).itemsize
         if norm in ("layer", "rms") and axis == -1:
             features = width(min(elements, 4_000_000 if rng.random() < 0.3 else 16_384))
@@ -187,6 +252,6 @@ def fresh(seed, count, most_bytes=400e6):
                 shape = (positions, features)
         if norm == "group":
             divisors = [n for n in range(1, 33) if features % n == 0 and n < features]
-            options = {"groups": int(rng.choice(divisors))}
+            options = options | {"groups": int(rng.choice(divisors))}
         workloads.append(Workload(norm, shape, axis, dtype, **options, **extra))
     return workloads

@@ -78,6 +78,8 @@ def test_a_second_read_earns_no_credit():
     add = Workload("rms", (10, 10), add=True)
     assert arrays(Workload("batch", (10, 10))) == [2, 3]
     assert arrays(add) == [4, 4] and arrays(replace(add, dropout=0.1)) == [4, 5]
+    skip = Workload("batch", (10, 10), skip=True)
+    assert arrays(skip) == [3, 3] and arrays(replace(skip, activation="relu")) == [3, 5]
 
 
 def timed(chosen, folder):

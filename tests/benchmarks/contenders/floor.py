@@ -19,6 +19,8 @@ def copies(workload, inputs, dy, backward):
     # A copy touches two arrays. Forward touches x and y, and backward dy, x and dx. A fused add
     # also has residual and total, and the residual's gradient.
     arrays = 2 + 3 * backward + workload.add * (2 + backward)
+    # A skip has a gradient too, and an activation's backward reads it again.
+    arrays += workload.skip * (1 + backward * (1 + bool(workload.activation)))
     source = inputs["x"].reshape(-1).view(np.uint16)
     # Copies are slower between addresses that differ a little, modulo the page size.
     room = np.ones(source.size + 2048, np.uint16)

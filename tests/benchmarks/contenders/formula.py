@@ -32,6 +32,7 @@ def written_out(
             var = average(x * x) - mean * mean if one_pass else average((x - mean) ** 2)
             h = (x - mean) * rsqrt(var + EPS)
         h = h.reshape(workload.shape)
+    along = workload.parameter_shape if workload.modulated else along
     y = h if weight is None else h * weight.reshape(along)
     y = y if bias is None else y + bias.reshape(along)
     return y if mask is None else y * mask

@@ -7,7 +7,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import InvalidGraph
 from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as NoKernel
 
 from ..worker import Way
-from ..workloads import EPS
+from ..workloads import EPS, NEGATIVE_SLOPE
 
 
 class Graph:
@@ -44,7 +44,7 @@ def sessions(workload, inputs, dy, backward):
     if backward or workload.dropout or masked_statistics or workload.dtype == "bfloat16":
         return
     onnxruntime.set_default_logger_severity(3)
-    feeds = {name: inputs[name] for name in ("x", "residual") if name in inputs}
+    feeds = {name: inputs[name] for name in ("x", "residual", "skip") if name in inputs}
     if workload.mask:
         feeds["mask"] = inputs["mask"].astype(workload.dtype)
     results = ["y", "total"] if workload.add else ["y"]
@@ -55,7 +55,7 @@ def sessions(workload, inputs, dy, backward):
     builders = {"batch": [_batch], "group": [_group], "instance": [_group]}
     for build in [_skip, _rows] if workload.add else builders.get(workload.norm, [_rows]):
         graph = Graph()
-        y = build(graph, workload, constants)
+        y = _epilogue(graph, workload, build(graph, workload, constants))
         graph.add("Identity", graph.add("Mul", y, "mask") if workload.mask else y, outputs=["y"])
         try:
             session = graph.session(feeds, results)
@@ -67,6 +67,26 @@ def sessions(workload, inputs, dy, backward):
             lambda run=session.run: run(results, feeds),
             lambda arrays: dict(zip(results, arrays, strict=True)),
         )
+
+
+def _epilogue(graph, workload, z):
+    z = graph.add("Add", z, "skip") if workload.skip else z
+    match workload.activation:
+        case "relu":
+            return graph.add("Relu", z)
+        case "relu6":
+            return graph.add("Clip", z, *np.array([0, 6], workload.dtype))
+        case "leaky_relu":
+            return graph.add("LeakyRelu", z, alpha=NEGATIVE_SLOPE)
+        case "silu":
+            return graph.add("Mul", z, graph.add("Sigmoid", z))
+        case "gelu":
+            return graph.add("Gelu", z)
+        case "gelu_tanh":
+            return graph.add("Gelu", z, approximate="tanh")
+        case "hardswish":
+            return graph.add("HardSwish", z)
+    return z
 
 
 def _parameters(workload, constants):
@@ -111,7 +131,7 @@ def _group(graph, workload, constants):
     y = graph.add("InstanceNormalization", grouped, *unit, epsilon=EPS)
     y = graph.add("Reshape", y, graph.add("Shape", x))
     if workload.parameters:
-        along = (-1, *[1] * (len(workload.shape) - 2))
+        along = (-1, workload.features, *[1] * (len(workload.shape) - 2))
         y = graph.add("Add", graph.add("Mul", y, weight.reshape(along)), bias.reshape(along))
     return _move_axis(graph, workload, y, 1, workload.axis)
 

@@ -12,9 +12,14 @@ def axis_option(workload):
     return {"channel_axis" if workload.over_channels else "axis": workload.axis}
 
 
+def _activation_option(workload):
+    """asv also runs commits that lack it."""
+    return {"activation": workload.activation} if workload.activation else {}
+
+
 def function_of(workload, suffix=""):
     """The public function with the workload's options. It takes the arrays by name."""
-    options = axis_option(workload)
+    options = axis_option(workload) | _activation_option(workload)
     if workload.groups:
         options["groups"] = workload.groups
     if workload.dropout:
@@ -45,19 +50,24 @@ def functions(workload, inputs, dy, backward):
 
 def layers(workload, inputs, dy, backward):
     """A training BatchNorm also updates its running statistics, which the peers are spared."""
-    if workload.add:
+    if workload.add or workload.modulated:
         return
     kind = getattr(nk, "RMSNorm" if workload.norm == "rms" else f"{workload.norm.title()}Norm")
     sizes = (workload.groups, workload.features) if workload.groups else (workload.features,)
-    layer = kind(*sizes, **axis_option(workload), affine=workload.parameters, dtype=workload.dtype)
+    options = axis_option(workload) | _activation_option(workload)
+    layer = kind(*sizes, **options, affine=workload.parameters, dtype=workload.dtype)
     state = layer.state_dict()
     values = {key: inputs.get(key.removeprefix("running_"), state[key]) for key in state}
     layer.load_state_dict(values)
     layer.train(not workload.given)
     forward = partial(layer, inputs["x"], inputs.get("mask"))
+    if workload.skip:
+        forward = partial(forward, skip=inputs["skip"])
 
     def unpack(results):
         gradients = {f"d{name}": gradient for name, gradient in layer.gradients().items()}
+        if workload.skip:
+            gradients["dskip"] = layer.skip_grad
         return {"y": results[0], "dx": results[1], **gradients}
 
     if backward:

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from ..worker import Way
-from ..workloads import EPS, differentiable
+from ..workloads import EPS, NEGATIVE_SLOPE, differentiable
 from .formula import written_out
 
 
@@ -39,11 +39,40 @@ def _channels_second(workload):
 
 
 def _functions(workload):
-    workload = _channels_second(workload)
+    norms = _norms(_channels_second(workload))
+    if not (workload.skip or workload.activation):
+        return norms
+    return [_with_epilogue(workload.activation, norm) for norm in norms]
+
+
+def _with_epilogue(activation, norm):
+    def function(x, skip=None, **others):
+        z = norm(x, **others)
+        if skip is not None:
+            z += skip
+        # In place, as in torchvision, unless autograd would then have to copy z.
+        in_place = activation in ("relu", "leaky_relu") or not z.requires_grad
+        if activation in ("gelu", "gelu_tanh"):
+            return F.gelu(z, approximate="tanh" if activation == "gelu_tanh" else "none")
+        if activation == "leaky_relu":
+            return F.leaky_relu(z, NEGATIVE_SLOPE, in_place)
+        return getattr(F, activation)(z, inplace=in_place) if activation else z
+
+    return function
+
+
+def _norms(workload):
     formula = partial(_formula, workload)
     if workload.mask and workload.over_channels and not workload.given:
         return [formula]
     built_in = _built_in(workload)
+    if workload.modulated:
+        plain = built_in
+
+        def built_in(x, weight, bias=None):
+            y = plain(x) * weight
+            return y if bias is None else y.add_(bias)
+
     if workload.mask:
         unmasked = built_in
 

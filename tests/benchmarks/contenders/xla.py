@@ -7,8 +7,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..worker import Way
-from ..workloads import differentiable
+from ..workloads import NEGATIVE_SLOPE, differentiable
 from .formula import written_out
+
+_ACTIVATIONS = {
+    None: lambda z: z,
+    "leaky_relu": partial(jax.nn.leaky_relu, negative_slope=NEGATIVE_SLOPE),
+    "gelu": partial(jax.nn.gelu, approximate=False),
+    "gelu_tanh": partial(jax.nn.gelu, approximate=True),
+    "hardswish": jax.nn.hard_swish,
+    **{name: getattr(jax.nn, name) for name in ("relu", "relu6", "silu")},
+}
 
 
 def jitted(workload, inputs, dy, backward):
@@ -25,13 +34,14 @@ def through_normkit(workload, inputs, dy, backward):
     yield _way(workload, function_of(workload), inputs, dy, backward)
 
 
-def _formula(workload, one_pass, x, residual=None, key=None, **others):
+def _formula(workload, one_pass, x, residual=None, key=None, skip=None, **others):
     if workload.dropout:
         keep = 1 - workload.dropout
         x = jnp.where(jax.random.bernoulli(key, np.float32(keep), x.shape), x / keep, 0)
     total = x if residual is None else residual + x
     wide = total.astype(jnp.promote_types(x.dtype, jnp.float32))
-    y = written_out(workload, jax.lax.rsqrt, one_pass, wide, **others).astype(x.dtype)
+    z = written_out(workload, jax.lax.rsqrt, one_pass, wide, **others)
+    y = _ACTIVATIONS[workload.activation](z if skip is None else z + skip).astype(x.dtype)
     return y if residual is None else (y, total)
 
 

@@ -33,8 +33,10 @@ def least_bytes(workload, direction):
     if direction == "backward":
         # dy, x and dx. An add brings dtotal, and only dropout makes its two gradients differ.
         arrays = 3 + workload.add + bool(workload.dropout)
+        # Without an activation, the skip is not read and its gradient is dy.
+        arrays += 2 * (workload.skip and bool(workload.activation))
     else:
-        arrays = 2 + 2 * workload.add
+        arrays = 2 + 2 * workload.add + workload.skip
     return arrays * bytes_of_x(workload)
 
 

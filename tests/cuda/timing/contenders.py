@@ -20,12 +20,14 @@ def draw(workload, device):
     dtype = "float32" if workload.norm == "batch" else workload.dtype
     inputs = {
         "x": normal(workload.shape, 0.5, 2),
-        "weight": normal(workload.features, 1, 0.3, dtype),
+        "weight": normal(workload.parameter_shape, 1, 0.3, dtype),
     }
     if workload.norm != "rms":
-        inputs["bias"] = normal(workload.features, 0, 0.3, dtype)
+        inputs["bias"] = normal(workload.parameter_shape, 0, 0.3, dtype)
     if workload.add:
         inputs["residual"] = normal(workload.shape, 0, 1)
+    if workload.skip:
+        inputs["skip"] = normal(workload.shape, 0, 1)
     return inputs, [normal(workload.shape, 0.1, 1) for _ in range(1 + workload.add)]
 
 

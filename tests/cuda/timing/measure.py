@@ -56,7 +56,7 @@ def rows(size, workload, device, l2_bytes):
                     expected[direction] = result
                 # Contenders drop different elements. CuPy's arrays go to the same kernels.
                 elif direction in expected and torch.is_tensor(result) and not workload.dropout:
-                    _compare(result, expected[direction])
+                    _compare(result, expected[direction], workload)
                 times = clock.seconds(calls, cases.MOST_SETS if size == "tiny" else 6)
                 row["device"][name], row["host"][name] = times
         except Exception as error:
@@ -73,11 +73,13 @@ def _first(results):
 
 
 @torch.no_grad()
-def _compare(result, expected):
+def _compare(result, expected, workload):
     """Loosely: it is there so that a fast wrong kernel cannot enter the table."""
-    error = float((result.float() - expected.float()).abs().max() / expected.abs().max())
+    # Rounding puts a few elements on the other side of a kink, where dx is another altogether.
+    size = torch.mean if workload.activation else torch.max
+    error = float(size((result.float() - expected.float()).abs()) / size(expected.float().abs()))
     if not error <= max(1e-3, 8 * torch.finfo(expected.dtype).eps):
-        raise ArithmeticError(f"off from eager PyTorch by {error:.1e} of the largest value")
+        raise ArithmeticError(f"off from eager PyTorch by {error:.1e} of its size")
 
 
 def release_memory():
