@@ -70,3 +70,11 @@ def test_bad_arguments_are_named():
             layer(x, *arguments)
     with pytest.raises(TypingError, match=r"x is array\(complex128"):
         layer(np.ones(3, complex))
+
+
+def test_an_epilogue_is_refused():
+    x = np.ones((2, 3), np.float32)
+    with pytest.raises(TypingError, match="activation is not taken in compiled code"):
+        numba.njit(lambda x: nk.layer_norm(x, activation="relu"))(x)
+    with pytest.raises(TypingError, match="skip is not taken in compiled code"):
+        numba.njit(lambda x: nk.rms_norm(x, skip=x))(x)

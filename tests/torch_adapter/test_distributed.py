@@ -23,6 +23,7 @@ SCENARIOS = {
     "large mean": ((2, 3, 3), {"mean": 1e6}),
     "no parameters": ((2, 0, 3), {"affine": False, "momentum": None}),
     "float64": ((4, 1, 3), {"dtype": torch.float64}),
+    "fused": ((3, 0, 4), {"activation": "silu", "skips": True}),
     "no data": ((0, 0, 0), {}),
 }
 
@@ -32,11 +33,13 @@ class Model(nn.Module):
         super().__init__()
         self.norm, self.head = norm, nn.Conv1d(4, 2, 1, dtype=norm.running_mean.dtype)
 
-    def forward(self, x, mask):
-        return self.head(self.norm(x, mask))
+    def forward(self, x, mask, skip):
+        return self.head(self.norm(x, mask, skip=skip))
 
 
-def train(kind, sizes, rank=None, masked=False, mean=0.0, dtype=torch.float32, **options):
+def train(
+    kind, sizes, rank=None, masked=False, skips=False, mean=0.0, dtype=torch.float32, **options
+):
     """Two steps on one rank's share of a batch, or on all of it."""
     torch.manual_seed(0)
     model = Model(kind(4, dtype=dtype, **options))
@@ -52,7 +55,7 @@ def train(kind, sizes, rank=None, masked=False, mean=0.0, dtype=torch.float32, *
         run = DistributedDataParallel(model)
     x.requires_grad_()
     for _ in range(2):
-        y = run(x, mask if masked else None)
+        y = run(x, mask if masked else None, x.sin() if skips else None)
         (y * dy).sum().backward()
     # DistributedDataParallel averages the ranks' gradients.
     gradients = [p.grad * (1 if rank is None else RANKS) for p in model.parameters()]
