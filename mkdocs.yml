@@ -49,6 +49,7 @@ nav:
       - guides/training.md
       - guides/padding.md
       - guides/transformer.md
+      - guides/fusion.md
       - guides/folding.md
       - guides/pytorch.md
       - guides/jax.md

@@ -54,8 +54,10 @@ class Run:
     def worst(self):
         return self.ratio(min(self.speedups().values()))
 
-    def against(self, *rivals):
-        """The mean and worst speedup over the fastest of some rivals, forward and backward."""
+    @property
+    def over_pytorch(self):
+        """The mean and worst speedup over its faster mode, forward plus backward."""
+        rivals = "torch", "torch-compile"
         times = [row["seconds"] for row in self.rows if row["pass"] == "forward+backward"]
         found = [min(each[name] for name in rivals) / each["normkit"] for each in times]
         return {"mean": self.ratio(geometric_mean(found)), "worst": self.ratio(min(found))}

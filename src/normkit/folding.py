@@ -24,6 +24,9 @@ def fold_batch_norm(
 ) -> tuple[Array, Array]:
     """One layer's weight and bias that do the work of that layer and an inference batch norm.
 
+    Nothing may stand between the two. A norm's activation and skip are not folded: apply them to
+    the new layer's result. With `norm_first`, the norm must have neither.
+
     Args:
         weight: Of a Linear layer, `(out, in)`, or of a convolution, `(out, in, ...)`.
         bias: Of that layer, `(out,)`; or None.
@@ -60,7 +63,8 @@ def fold_affine(
 ) -> tuple[Array, Array | None]:
     """Move a layer norm's or RMS norm's scale and shift into the Linear layer after it.
 
-    The norm itself stays, and is then called without a weight and a bias.
+    The norm itself stays, and is then called without a weight and a bias. It must have neither an
+    activation nor a skip, as those would stand between the two.
 
     Args:
         weight: Of the Linear layer, `(out, in)`.

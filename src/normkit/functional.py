@@ -30,21 +30,27 @@ def layer_norm(
 ) -> Array:
     """Normalize x to mean 0 and variance 1 over `axis`, then scale and shift it.
 
-    `y = (x - mean) / sqrt(var + eps) * weight + bias`
+    `y = activation((x - mean) / sqrt(var + eps) * weight + bias + skip)`
 
     Args:
         x: A NumPy, CuPy, Numba, PyTorch or JAX array, or a list. Integers become float64.
-        weight: The scale, with x's sizes on `axis`, in ascending axis order.
-        bias: The shift, shaped like `weight`.
+        weight: The scale, with x's sizes on `axis`, in ascending axis order. It may also have x's
+            rank and vary along leading axes too: `(B, 1, D)` or `(B, T, D)` for x of `(B, T, D)`.
+        bias: The shift, in any shape that `weight` may have.
         axis: The axis, or tuple of axes, that each statistic covers.
         eps: Added to the variance.
         mask: True or 1 where x is valid. It has x's rank and broadcasts, or x's shape without
-            the axes of `weight`. Other elements enter no statistic and give 0.
+            the feature axes. Other elements enter no statistic and give 0.
+        skip: An array of x's shape, added after the shift.
+        activation: Applied last: `"relu"`, `"relu6"`, `"leaky_relu"`, `"silu"`, `"gelu"`,
+            `"gelu_tanh"` or `"hardswish"`, as PyTorch defines them.
+        negative_slope: Of `"leaky_relu"`.
         out: An array of the result's shape and dtype to write to. It may be x.
         backend: `"cuda"` copies NumPy input to the GPU and the result back.
 
     Returns:
-        An array of x's library, device, shape, dtype and memory layout.
+        An array of x's library, device, shape and memory layout. Its dtype is x's, or with a
+        skip the wider of the two.
     """
     options: Any = "layer_norm", axis, eps
     inputs: Any = x, weight, bias, mask
@@ -91,7 +97,7 @@ def rms_norm(
 ) -> Array:
     """Divide x by its root mean square over `axis`, then scale and shift it.
 
-    `y = x / sqrt(mean(x**2) + eps) * weight + bias`
+    `y = activation(x / sqrt(mean(x**2) + eps) * weight + bias + skip)`
 
     The arguments and the result are those of `layer_norm`.
     """
@@ -144,7 +150,8 @@ def batch_norm(
 
     It uses the batch's own statistics, or `mean` and `var` if both are given. `backward` treats
     given ones as constants. These, `weight` and `bias` have one value for each channel along
-    `channel_axis`. The other arguments and the result are those of `layer_norm`.
+    `channel_axis`. At x's rank, `weight` and `bias` may also vary along axis 0. The other arguments
+    and the result are those of `layer_norm`.
     """
     options: Any = "batch_norm", channel_axis, eps
     inputs: Any = x, weight, bias, mask, None, mean, var
@@ -195,8 +202,8 @@ def group_norm(
     """Normalize each example's groups of channels over those channels and the spatial axes.
 
     Axis 0 is the batch. `groups` must divide the number of channels along `channel_axis`, and
-    `weight` and `bias` have one value for each channel. The other arguments and the result are
-    those of `layer_norm`.
+    `weight` and `bias` have one value for each channel, or for each example and channel, as in
+    `(N, C, 1, 1)`. The other arguments and the result are those of `layer_norm`.
     """
     options: Any = "group_norm", channel_axis, eps, groups
     inputs: Any = x, weight, bias, mask
@@ -302,7 +309,8 @@ def add_layer_norm(
     The other arguments are those of `layer_norm`.
 
     Returns:
-        `(y, total)`. y has x's dtype, and the total the wider of x's and the residual's.
+        `(y, total)`. y has the wider of x's and the skip's dtypes, and the total the wider of x's
+        and the residual's.
     """
     options: Any = "add_layer_norm", axis, eps, 1, dropout
     inputs: Any = x, weight, bias, mask, residual
@@ -395,8 +403,8 @@ def backward(dy: Array, saved: Saved, dtotal: Array | None = None) -> Gradients:
         dtotal: After a fused add, the gradient that reaches the total by other ways than y.
 
     Returns:
-        `g.x`, `g.weight`, `g.bias` and `g.residual`, each with its input's shape and dtype, or
-        None where that input was not given.
+        `g.x`, `g.weight`, `g.bias`, `g.residual` and `g.skip`, each with its input's shape and
+        dtype, or None where that input was not given.
     """
     if type(saved) is not Saved and (not hasattr(saved, "backward") or hasattr(saved, "shape")):
         raise TypeError(

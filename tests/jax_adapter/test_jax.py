@@ -384,6 +384,15 @@ def test_sharded_arrays():
                 for norm, spec in (manual, rows), (nk.layer_norm, rows), (nk.layer_norm, columns):
                     for got, wanted in zip(gradients(norm)(jax.device_put(x, spec), w), expected):
                         np.testing.assert_allclose(got, wanted, atol=1e-4)
+
+        def fused(x, w):
+            return nk.layer_norm(x, x**2, w, skip=x, activation="silu")
+
+        expected = gradients(fused)(x, w)
+        with jax.set_mesh(jax.make_mesh((2,), ("d",))):
+            for norm in jax.shard_map(fused, in_specs=(rows, jax.P()), out_specs=rows), fused:
+                for got, wanted in zip(gradients(norm)(jax.device_put(x, rows), w), expected):
+                    np.testing.assert_allclose(got, wanted, rtol=1e-4, atol=1e-4)
     """)
     assert ran.returncode == 0, ran.stderr
 

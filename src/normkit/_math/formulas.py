@@ -138,12 +138,15 @@ class Formulas:
         z, problem = self._argument(h), self._plan.problem
         if problem.activation is None:
             return z
-        value, _ = _activations(self._space)[problem.activation]
+        value, pull_back = _activations(self._space)[problem.activation]
+        xp, constant, slope = self._space.xp, self._space.constant, problem.negative_slope
         if problem.activation in _PIECEWISE_LINEAR:
-            return self.hide(value(z, problem.negative_slope))
+            # The pull-back says which side a kink belongs to.
+            y, flat = value(z, slope), pull_back(xp.ones_like(z), constant(z), slope) == 0
+            return self.hide(xp.where(flat, constant(y), y))
         # A huge z in the formula would make derivatives of the form 0 * inf.
-        where, curve = self._space.xp.where, value(self._bounded(z), problem.negative_slope)
-        return self.hide(where(z > _STRAIGHT, z, where(z < -_STRAIGHT, 0, curve)))
+        curve = value(self._bounded(z), slope)
+        return self.hide(xp.where(z > _STRAIGHT, z, xp.where(z < -_STRAIGHT, 0, curve)))
 
     def upstream(self, dy: Array, h: Array) -> Array:
         """The gradient of the activation's argument."""
