@@ -40,7 +40,7 @@ class Gradients(_Gradients):
     def _asdict(self) -> dict[str, Array]:
         return super()._asdict() | vars(self)
 
-    def _replace(self, /, **changes: Array) -> Self:  # type: ignore[override]
+    def _replace(self, /, **changes: Array) -> Self:
         return type(self)(**self._asdict() | changes)
 
     __replace__ = _replace

@@ -65,7 +65,8 @@ def _with_stand_ins(plan: Plan, tape: Any) -> Any:
 
     After a fused add, it takes the total in the residual's place.
     """
-    x, forms, stand_ins = tape.x, plan.gradients, {}
+    x, forms = tape.x, plan.gradients
+    stand_ins: dict[str, Tensor] = {}
 
     def like_x(form: Form) -> Tensor:
         dtype = TORCH_DTYPES[form.dtype]
