@@ -13,6 +13,7 @@ from tests.contract.cases import (
     draw,
     every,
     every_dtype,
+    with_residual_in,
 )
 from tests.reference import assert_within_bounds, reference
 
@@ -154,6 +155,15 @@ def test_extreme_weights(backend, call, sd, weight, dy):
         if (array := getattr(case, name)) is not None:
             setattr(case, name, array.astype(np.float32))
     case.check(backend)
+
+
+def test_a_float16_gradient_beside_a_wide_total_and_a_large_weight(backend):
+    case = with_residual_in(draw(call("add_rms", 2, 4200)), "float16", "float32")
+    case.residual, case.weight = case.residual * np.float32(1e36), case.weight * np.float32(1e36)
+    case.dy = case.dy * np.float16(1e3)
+    results = case.run(backend)
+    gradients = {name: results[name] for name in ("dx", "dresidual", "dweight")}
+    assert_within_bounds(case.expected(results["total"]), **gradients)
 
 
 @pytest.mark.parametrize("sd", [0.1, 10])

@@ -48,7 +48,17 @@ from normkit._native.objects import forever
 TARGET = "normkit"
 # For each of XLA's operands and then each result, `places` has the number of the kernel's buffer
 # that it is, and its size in bytes. The seed and the scratch count as two more buffers.
-_Entry = structure(next=int, key=int, kernel=int, head=int, places=int, rescue=int, rescue_plan=int)
+_Entry = structure(
+    next=int,
+    key=int,
+    kernel=int,
+    head=int,
+    places=int,
+    rescue=int,
+    rescue_plan=int,
+    repeat_kernel=int,
+    repeat_head=int,
+)
 _SEED, _SCRATCH = MOST_BUFFERS, MOST_BUFFERS + 1
 _BUCKETS = 1024
 _HUGE_PAGES = getattr(mmap, "MADV_HUGEPAGE", 0)
@@ -115,7 +125,7 @@ def _runs(entry: Record, frame: Record) -> Value:
     call = {"seed": seed.value, "scratch": read(buffers, _SCRATCH), "threads": threads.value}
     alarm, done = launch(entry.kernel, entry.head, buffers, pool=frame.address, **call), Cell(1)
     with when(alarm != 0):
-        job = entry.kernel, entry.head, buffers, call["seed"], call["scratch"]
+        job = entry.repeat_kernel, entry.repeat_head, buffers, call["seed"], call["scratch"]
         done.value = c_call(entry.rescue, I64, entry.rescue_plan, alarm, *job)
     return done.value != 0
 
@@ -160,6 +170,9 @@ class _CustomCall:
 
     def __init__(self, direction: Pass, cap: int, team: int, sizes: dict[str, int]) -> None:
         head, self.scratch_bytes = direction.head(cap, team)
+        repeat = direction if direction.variant.forward else direction.repeat()
+        repeat_head, repeat_bytes = repeat.head(cap, team)
+        self.scratch_bytes = max(self.scratch_bytes, repeat_bytes)
         numbers = {name: number for number, name in enumerate(names(direction.variant.operands))}
         places = [((numbers | {"seed": _SEED})[name], size) for name, size in sizes.items()]
         self._head = np.frombuffer(head, np.int64)
@@ -168,6 +181,9 @@ class _CustomCall:
             kernel=direction.kernel, head=self._head.ctypes.data, places=self._places.ctypes.data
         )
         if not direction.variant.forward:
+            self._repeat_head = np.frombuffer(repeat_head, np.int64)
+            self.entry.repeat_kernel = repeat.kernel
+            self.entry.repeat_head = self._repeat_head.ctypes.data
             self._rescue_plan = rescue.plan(direction.problem)
             self.entry.rescue = rescue.function().address
             self.entry.rescue_plan = ctypes.addressof(self._rescue_plan)

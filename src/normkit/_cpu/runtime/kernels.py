@@ -76,14 +76,21 @@ class Pass:
         new_scratch = None if size <= STACK_SCRATCH else buffers.allocator((size,), BYTE, (1,))
         return Setup(head, size, new_scratch)
 
+    def repeat(self) -> Pass:
+        """What the rescue runs."""
+        problem = rescue.repeated(self.problem)
+        return self if problem is self.problem else Pass(problem, forward=False)
+
     def run(self, setup: Setup, addresses: Sequence[int], seed: int, alarm: int = 0) -> int:
         """What the kernel returns. Given that as `alarm`, this mends the results of that run."""
         if len(addresses) != len(self.variant.operands):
             expected = ", ".join(names(self.variant.operands))
             raise TypeError(f"got {len(addresses)} buffers: expected {expected}")
+        own = self.repeat() if alarm else self
+        setup = setup if own is self else own.setup(1)
         scratch = setup.new_scratch() if setup.new_scratch else np.empty(setup.scratch_bytes, BYTE)
         head, given = np.frombuffer(setup.head, BYTE), (ctypes.c_uint64 * MOST_BUFFERS)(*addresses)
-        job = self.kernel, head.ctypes.data, ctypes.addressof(given), seed, scratch.ctypes.data
+        job = own.kernel, head.ctypes.data, ctypes.addressof(given), seed, scratch.ctypes.data
         if not alarm:
             return launch_function()(*job)
         plan = rescue.plan(self.problem)

@@ -9,14 +9,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
 import numba
 import numpy as np
 
-from normkit._core.backend import FLOAT16, FLOAT_NAMES, Problem
-from normkit._core.operands import BACKWARD, GRADIENTS, UPSTREAM
+from normkit._core.backend import FLOAT16, FLOAT32, FLOAT_NAMES, Problem
+from normkit._core.operands import BACKWARD, GRADIENTS, UPSTREAM, Role
 from normkit._cpu.kernels.job import MOST_BUFFERS
 from normkit._cpu.kernels.passes import HUGE, TINY
 from normkit._cpu.runtime.floats import standard_floats
@@ -40,23 +41,44 @@ from normkit._cpu.simd.words import Record, c_call, copy, read, stack, structure
 from normkit._native.objects import forever
 
 NO_MEMORY = "no memory is left to repeat a backward pass on a scaled dy"
-_SCALED, _MENDED, _FACTOR = 1, 2, 4  # an array's uses; the factors' product may overflow
-_Array = structure(uses=int, length=int, itemsize=int, dtype=int)
+# An array's uses. The factors' product may overflow. A saved array is copied only to widen it.
+_SCALED, _MENDED, _FACTOR, _COPIED = 1, 2, 4, 8
+_REPLACED = _SCALED | _MENDED | _COPIED
+_Array = structure(uses=int, length=int, itemsize=int, dtype=int)  # the item size is the repeat's
 _ARRAY_BYTES = 8 * len(_Array._fields_)
 # `top` is the exponent at which the compute dtype overflows, or 0 if nothing can be done.
 _Plan = structure(top=int, arrays=_Array * len(BACKWARD))
 _BIAS, _FRACTION_BITS = 1023, 52  # of float64
 
 
+def _dtypes(problem: Problem) -> dict[str, np.dtype]:
+    """Of the arrays of x's shape, by the names of `Problem.unlike`."""
+    present = "x", "y", *["residual"] * problem.add, *["skip"] * problem.skip
+    return dict.fromkeys(present, problem.dtype) | dict(problem.unlike)
+
+
+def repeated(problem: Problem) -> Problem:
+    """The problem that the repeat runs. Float16 has no room for scaling, so it is widened."""
+    dtypes = _dtypes(problem)
+    if FLOAT16 not in dtypes.values() or set(dtypes.values()) == {FLOAT16}:
+        return problem
+    dtype = FLOAT32 if problem.add and problem.dtype == FLOAT16 else problem.dtype
+    wide = {name: FLOAT32 if own == FLOAT16 else own for name, own in dtypes.items()}
+    return replace(problem, dtype=dtype, unlike=tuple(e for e in wide.items() if e[1] != dtype))
+
+
 def plan(problem: Problem) -> Any:
-    # The range of float16 is too narrow to be the cause, or to be scaled.
-    narrow = FLOAT16 in (problem.dtype, *dict(problem.unlike).values())
+    # The range of float16 alone is too narrow to be the cause.
+    narrow, repeat = set(_dtypes(problem).values()) == {FLOAT16}, repeated(problem)
     made = _Plan(top=0 if narrow else np.finfo(problem.compute).maxexp)
     for each, array in zip(BACKWARD, made.arrays, strict=True):
         uses = _SCALED * (each in UPSTREAM) + _MENDED * (each in GRADIENTS)
         uses += _FACTOR * (each.name in ("dy", "weight"))
+        if not uses and each.role is Role.DATA and each.dtype(problem) != each.dtype(repeat):
+            uses = _COPIED
         if uses and (dtype := each.dtype(problem)) is not None:
-            array.uses, array.length, array.itemsize = uses, each.size(problem), dtype.itemsize
+            array.uses, array.length = uses, each.size(problem)
+            array.itemsize = each.dtype(repeat).itemsize
             array.dtype = FLOAT_NAMES.index(dtype.name)
     return made
 
@@ -102,7 +124,7 @@ def _rescue(
                     )
                     alarm.value = where(down, alarm.value, again)
                     _mend_gradients(plan, buffers, others, exponent)
-                for number, _ in _arrays(plan, buffers, _SCALED | _MENDED):
+                for number, _ in _arrays(plan, buffers, _REPLACED):
                     c_call("free", VOID, read(others, number))
     return succeeded.value
 
@@ -119,24 +141,26 @@ def _allocate(plan: Record, buffers: Value, others: Value) -> Value:
     """Fill in the buffers of a repeat. Gives 1, or 0 if one of them is null for lack of memory."""
     copy(others, buffers, MOST_BUFFERS)
     complete = Cell(1)
-    for number, array in _arrays(plan, buffers, _SCALED | _MENDED):
+    for number, array in _arrays(plan, buffers, _REPLACED):
         write(others, number, c_call("malloc", I64, array.length * array.itemsize))
         complete.value &= (read(others, number) != 0).to(I64)
     return complete.value
 
 
 def _pairs(array: Record, first: Value, second: Value) -> Iterator[tuple[Pointer, Pointer]]:
+    """An array and its counterpart in the repeat, unless that is float16."""
     for own in typed(first, array.dtype, F64):
-        yield own, Pointer.at(second, own.dtype, F64)
+        dtype = FLOAT32 if own.dtype == FLOAT16 else own.dtype
+        with when(array.itemsize == dtype.itemsize):
+            yield own, Pointer.at(second, dtype, F64)
 
 
 def _scale_upstream(plan: Record, buffers: Value, others: Value, exponent: Value) -> None:
-    rest, most = _factors(exponent)
-    for number, array in _arrays(plan, buffers, _SCALED):
+    for number, array in _arrays(plan, buffers, _SCALED | _COPIED):
+        rest, most = _factors(where(array.uses == _COPIED, 0, exponent))
         for given, scaled in _pairs(array, read(buffers, number), read(others, number)):
-            if given.dtype != FLOAT16:
-                for index in loop(0, array.length):
-                    scaled[index] = given[index] * rest * most
+            for index in loop(0, array.length):
+                scaled[index] = given[index] * rest * most
 
 
 def _mend_gradients(plan: Record, buffers: Value, others: Value, exponent: Value) -> None:
@@ -144,11 +168,10 @@ def _mend_gradients(plan: Record, buffers: Value, others: Value, exponent: Value
     rest, most = _factors(-exponent)
     for number, array in _arrays(plan, buffers, _MENDED):
         for first, second in _pairs(array, read(buffers, number), read(others, number)):
-            if first.dtype != FLOAT16:
-                for index in loop(0, array.length):
-                    old, new = first[index], second[index]
-                    with when(where(exponent < 0, ~(abs(old) < math.inf), abs(new) < math.inf)):
-                        first[index] = new * rest * most
+            for index in loop(0, array.length):
+                old, new = first[index], second[index]
+                with when(where(exponent < 0, ~(abs(old) < math.inf), abs(new) < math.inf)):
+                    first[index] = new * rest * most
 
 
 def _factors(exponent: Value) -> tuple[Value, Value]:
