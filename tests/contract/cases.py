@@ -197,7 +197,7 @@ class Case:
 def draw(call, dtype=np.float32, *, layout="C", mean=0.5, sd=2.0, rng=0, **options):
     """Normal data for `call`. Parameters are float32, or float64 beside a float64 x.
 
-    `skip=True` draws a skip.
+    `skip=True` draws a skip. With `leading`, the parameters vary along so many leading axes too.
     """
     rng = np.random.default_rng(rng)
     arrange = LAYOUTS.get(layout, layout)
@@ -207,6 +207,7 @@ def draw(call, dtype=np.float32, *, layout="C", mean=0.5, sd=2.0, rng=0, **optio
 
     options = call.options | options
     given, skips = options.pop("given", False), options.pop("skip", False)
+    leading = options.pop("leading", None)
     case = Case(call.norm, activations(mean, sd), dy=activations(0.3, 1), options=options)
     sizes = [call.shape[a] for a in case.features]
     parameters = arithmetic_dtype(case.x)
@@ -219,7 +220,7 @@ def draw(call, dtype=np.float32, *, layout="C", mean=0.5, sd=2.0, rng=0, **optio
         case.residual, case.dtotal = activations(0, sd), activations(0, 1)
     if skips:
         case.skip = activations(0, 1.5)
-    return case
+    return case if leading is None else with_parameters(case, leading, leading)
 
 
 def with_residual_in(case, own, residual):

@@ -74,6 +74,14 @@ def test_masks_and_dropout(backend, call, kind):
     add_mask(with_parameters(draw(call), 1, 1), kind).check(backend)
 
 
+@pytest.mark.parametrize(("sd", "weight", "dy"), [(1e20, 1e30, 1e20), (1e-20, 1e-30, 1e-20)])
+@pytest.mark.parametrize("leading", [1, 2])
+def test_dy_times_the_weight_may_be_out_of_range(backend, leading, sd, weight, dy):
+    case = with_parameters(draw(ROWS, mean=0, sd=sd, eps=0), leading, leading)
+    case.weight, case.dy = case.weight * np.float32(weight), case.dy * np.float32(dy)
+    case.check(backend)
+
+
 @pytest.mark.parametrize("leading", [1, 2])
 def test_chunks_of_one_array(backend, leading):
     case = with_parameters(draw(ROWS), leading, leading)

@@ -29,6 +29,9 @@ CALLS = [
     call("group", 3, 60, 2000, groups=6),
     call("group", 3, 2000, 60, groups=6, channel_axis=-1),
     call("group", 700, 2000, groups=2),
+    call("layer", 3, 150, 700, leading=1),
+    call("layer", 130, 9, 300, leading=1),
+    call("batch", 20, 30, 700, leading=1),
 ]
 ROWS = [call("layer", 1301, 300), call("rms", 301, 5000), call("layer", 150, 20_011)]
 

@@ -8,8 +8,8 @@ from normkit._cpu.schedule.choose import schedule
 from normkit._cpu.schedule.sharing import quickest
 
 
-def shared(layout, dtype, forward):
-    problem = Problem(layout, np.dtype(dtype), FLOAT32, FLOAT32, FLOAT32, center=True, eps=1e-5)
+def shared(layout, dtype, forward, sets=1):
+    problem = Problem(layout, np.dtype(dtype), FLOAT32, FLOAT32, FLOAT32, True, 1e-5, sets=sets)
     return quickest(problem, *schedule(problem, forward), cap=64)
 
 
@@ -47,4 +47,13 @@ def test_a_large_machine_gets_work_for_most_of_its_threads(layout, dtype, forwar
 )
 def test_many_threads_keep_within_the_scratch_limit(layout, forward):
     way = shared(layout, "float32", forward)
+    assert way.scratch_bytes <= max(0.4 * layout.size, 2**20) + way.threads * 2**16
+
+
+@pytest.mark.parametrize("forward", [True, False])
+@pytest.mark.parametrize("sets", [2, 8, 128, 512, 2048])
+def test_sets_of_any_size_share_out_within_the_scratch_limit(sets, forward):
+    layout = Layout(2048, 1, 1, 1152, 1)
+    way = shared(layout, "float32", forward, sets)
+    assert way.threads >= 32
     assert way.scratch_bytes <= max(0.4 * layout.size, 2**20) + way.threads * 2**16

@@ -60,8 +60,9 @@ def _backward(job: Job) -> None:
             run_tasks(job, parameters.finishing_threads(job, job.sets), job.sets, _finish_set)
     else:
         run_tasks(job, threads, tasks, _backward_units)
-        with when(parameters.wanted(job)):
-            parameters.finish(job, parameters.finishing_threads(job))
+        if not job.variant.row_parameters:
+            with when(parameters.wanted(job)):
+                parameters.finish(job, parameters.finishing_threads(job))
     if job.variant.streams:
         fence()
 

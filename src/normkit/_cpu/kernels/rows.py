@@ -47,7 +47,8 @@ class Rows(Unit):
             yield self
             return
         locate = self._locator(part)
-        for rows in [(0, self.count)] if job.variant.forward else self._chains_of_rows(part):
+        chained = not (job.variant.forward or job.variant.row_parameters)
+        for rows in self._chains_of_rows(part) if chained else [(0, self.count)]:
             for first, size in bunch_numbers(job, rows, job.sum_bunched, locate):
                 yield _RowsInRegisters(self, first, size)
 
@@ -56,16 +57,19 @@ class Rows(Unit):
             self._store_sums(part, bunch, bunch.sum_deviations())
 
     def normalize(self, part: Value) -> None:
-        weight, bias = self._parameters(part)
         for bunch in self._bunches(part, self.job.write_bunched, Bunch.clear):
-            bunch.write(Run.output, bunch.statistics, weight, bias)
+            bunch.write(Run.output, bunch.statistics, *self._parameters(part, bunch))
 
     def sum_gradients(self, part: Value) -> None:
         job = self.job
-        (_, length), (weight, bias) = self._columns(part), self._parameters(part)
+        _, length = self._columns(part)
+        if job.variant.row_parameters:
+            self._sum_own_gradients(part)
+            return
 
         def terms(bunch: Bunch, chains: list[Pointer], at: Lanes) -> list[Term]:
             found: list[Term] = []
+            weight, bias = self._parameters(part, bunch)
             weights, sums = weight[at], [chain[at.whole] for chain in chains]
             factors = bunch.gradient_factors(at, bunch.statistics, weight, bias)
             for run, (dy, h) in zip(bunch.runs, factors, strict=True):
@@ -86,13 +90,55 @@ class Rows(Unit):
                     self._store_sums(part, bunch, sums)
 
     def differentiate(self, part: Value) -> None:
-        weight, bias = self._parameters(part)
         for bunch in self._bunches(part, self.job.write_bunched, Bunch.clear):
-            bunch.write(Run.input_gradient, bunch.statistics, weight, bias)
+            bunch.write(Run.input_gradient, bunch.statistics, *self._parameters(part, bunch))
 
-    def _parameters(self, part: Value) -> tuple[Pointer, Pointer]:
-        channel, _ = self._columns(part)
-        return self.weight.starting(channel), self.bias.starting(channel)
+    def _sum_own_gradients(self, part: Value) -> None:
+        """Where each row has its own parameters, each of their gradients is a single term."""
+        job = self.job
+
+        def store(run: Run, at: Lanes, *values: Any) -> None:
+            pairs = zip((job.dweight, job.dbias), job.variant.row_parameters, strict=True)
+            with when(parameters.wanted(job)):
+                for (address, dtype), value in zip(pairs, values, strict=True):
+                    if dtype is not None:
+                        (Pointer.at(address, dtype, job.real) + run.start)[at] = value
+
+        def terms(bunch: Bunch, at: Lanes) -> list[Term]:
+            found: list[Term] = []
+            weight, bias = self._parameters(part, bunch)
+            weights = bunch.values(weight, at)
+            factors = bunch.gradient_factors(at, bunch.statistics, weight, bias)
+            for run, own, (dy, h) in zip(bunch.runs, weights, factors, strict=True):
+                store(run, at, dy * h, dy)
+                found += [g := run.masked(at, dy * own), (g, h)]
+            return found
+
+        def hidden(bunch: Bunch) -> None:
+            self._store_sums(part, bunch)
+            for at in vectors(bunch.length):
+                store(bunch.runs[0], at, 0, 0)
+
+        for bunch in self._bunches(part, job.sum_bunched, hidden):
+            sums = sum_runs(bunch.length, (len(bunch.runs), 2), job.real, partial(terms, bunch))
+            self._store_sums(part, bunch, sums)
+
+    def _parameters(self, part: Value, bunch: Bunch) -> list[Any]:
+        """The weight and the bias, as `Bunch.write` takes them."""
+        job, (channel, _) = self.job, self._columns(part)
+        if not job.variant.row_parameters:
+            return [self.weight.starting(channel), self.bias.starting(channel)]
+
+        def each(address: Value, dtype: Any, absent: int) -> list[Any]:
+            if dtype is None:
+                return [constant(absent, job.real)] * len(bunch.runs)
+            return [Pointer.at(address, dtype, job.real) + run.start for run in bunch.runs]
+
+        weight, bias = job.variant.row_parameters
+        return [
+            each(job.weight, weight, 1),
+            each(job.bias, bias if job.variant.finds_z else None, 0),
+        ]
 
     def _columns(self, part: Value) -> tuple[Value, Value]:
         """The part's first channel, and its length."""

@@ -40,10 +40,13 @@ _OWN_CACHE = 0.6  # of the last level: other cores want some of it
 
 
 def schedule(problem: Problem, forward: bool) -> tuple[Variant, Settings]:
+    own = (problem.weight, problem.bias) if _is_each_row_a_set(problem) else ()
+    if own:  # nothing is converted or summed for them
+        problem = replace(problem, weight=None, bias=None, sets=1)
     problem = _as_rows(problem)
     s = _describe(problem)
-    s.cached_stripes = _cached_stripes(problem, forward)
-    family = _choose_family(problem, s)
+    s.cached_stripes = _cached_stripes(problem, forward, sum(each is not None for each in own))
+    family = Family.ROWS if own else _choose_family(problem, s)
     streams = s.cached_stripes < STRIPES
 
     keeps = not forward and _is_upstream_worth_keeping(problem, family)
@@ -87,9 +90,15 @@ def schedule(problem: Problem, forward: bool) -> tuple[Variant, Settings]:
     ways = streams, streams_total, in_registers, s.repeats > 1
     variant = Variant(family, forward, problem.dtype, problem.compute, *options, *ways)
     variant = variant._replace(
-        activation=problem.activation, skip=problem.skip, keeps_upstream=keeps
+        activation=problem.activation, skip=problem.skip, keeps_upstream=keeps, row_parameters=own
     )
     return variant._replace(unlike=problem.unlike, sets=s.sets > 1, gaps=s.gap > 0), s
+
+
+def _is_each_row_a_set(problem: Problem) -> bool:
+    batch, outer, groups, depth, inner, _ = problem.layout
+    rows = problem.given is None and outer == inner == 1 and (depth > 1 or groups == 1)
+    return rows and 1 < problem.sets == batch
 
 
 def _as_rows(problem: Problem) -> Problem:
@@ -120,11 +129,12 @@ def _describe(problem: Problem) -> Settings:
     return s
 
 
-def _cached_stripes(problem: Problem, forward: bool) -> int:
+def _cached_stripes(problem: Problem, forward: bool, row_parameters: int) -> int:
     """How much of the results fits the cache beside the inputs, and what forward left there."""
     arrays = LAST_LEVEL * _OWN_CACHE / (problem.layout.size * problem.dtype.itemsize)
     results = 1 + problem.add
-    room = arrays - (results + problem.skip if forward else 2 * (results + problem.skip) + 1)
+    inputs = results + problem.skip + row_parameters
+    room = arrays - (inputs if forward else 2 * inputs + 1)
     return min(max(int(STRIPES * room / results), 0), STRIPES)
 
 

@@ -61,6 +61,8 @@ class Variant(NamedTuple):
     repeats_parameters: bool
     unlike: tuple[tuple[str, np.dtype], ...] = ()  # as in `Problem`
     sets: bool = False
+    # Where each row is a set, weight and bias have x's shape. These are their dtypes, or None.
+    row_parameters: tuple[np.dtype | None, ...] = ()
     gaps: bool = False
     activation: str | None = None
     skip: bool = False
