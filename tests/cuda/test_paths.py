@@ -62,3 +62,11 @@ def test_moments_alone_skip_the_last_pass(driver):
     moments = nk.moments(x, 0, backend="cuda")
     np.testing.assert_allclose(moments.var, x.astype(float).var(0), rtol=2e-6)
     assert not any("apply" in each.name for each in driver.launches)
+
+
+@pytest.mark.parametrize("path", ["several rows a warp", "chains of rows", "wide rows"])
+def test_faint_features_beside_steep_ones(driver, path):
+    case = PATHS[path][0]()
+    case.dy[:, ::2] *= 1e-30
+    case.dy[:, 1::2] *= 3e37
+    case.check(Ptx())

@@ -64,7 +64,7 @@ def test_the_teams_of_a_block_join_their_sums(full_size, rows, width):
 def test_partial_sums_are_few_and_only_those_wanted():
     def scratch_bytes(wanted=True, **parameters):
         problem = variants.problem(Layout(2048, 1, 1, 1024, 1), "bfloat16", **parameters)
-        return 4 * schedule.backward(problem, H100, True, wanted).scratch
+        return 4 * schedule.backward(problem, H100, True, wanted).scratch // 2  # without the twins
 
     assert 0 < scratch_bytes() < 1.1e6
     assert scratch_bytes(wanted=False) == scratch_bytes(weight=False, bias=False) == 0

@@ -59,6 +59,12 @@ COMMON = {
         ("batch", PLANES, {}),
         ("batch, given", PLANES, {"given": SINGLE}),
         ("batch, channels last", COLUMNS, {}),
+        ("batch + skip + ReLU", PLANES, {"skip": True, "activation": "relu"}),
+        ("batch + SiLU, channels last", COLUMNS, {"activation": "silu"}),
+        ("group + SiLU", Layout(64, 1, 32, 4, 1024), {"activation": "silu"}),
+        ("layer 768 + GELU", rows(768), {"activation": "gelu"}),
+        ("AdaLN 1152", rows(1152), {"sets": 32}),
+        ("RMS of Q in QKV", rows(128), {"bias": False, "gaps": (4096, 8192)}),
         ("group", Layout(64, 1, 32, 4, 1024), {}),
         ("group, channels last", Layout(64, 4096, 32, 8, 1), {}),
     ]

@@ -18,7 +18,9 @@ CHAIN = 16
 
 
 # Dropout's seed is `seed`, plus what `seed_at` points to: a CUDA graph replays its arguments.
-_OWN = "scratch", "seed_at", "seed"
+# `first_row` is that of the block's set.
+_OWN = "scratch", "seed_at", "first_row", "seed"
+SCALARS = _OWN[-2:]  # all other fields are pointers
 Forward = named_tuple("Forward", FORWARD + RUNNING, *_OWN)
 Backward = named_tuple("Backward", BACKWARD, *_OWN)
 Forward.__module__ = Backward.__module__ = __name__  # where pickle looks
@@ -46,7 +48,7 @@ class Specialization:
     """A kernel and its compile-time constants. Whatever it ignores keeps its default."""
 
     build: Callable[[Specialization], Any]
-    buffers: Any  # one of the tuples above: pointers, and then a seed
+    buffers: Any  # one of the tuples above
     compute: np.dtype
     chunks: int = 1
     lanes: int = 1
@@ -58,6 +60,8 @@ class Specialization:
     running: np.dtype = FLOAT32
     mask_lanes: int = 0  # 0 without a mask, 1 if it is constant over a chunk, else `lanes`
     add: bool = False
+    activation: str | None = None
+    skip: bool = False
     options: frozenset[str] = frozenset()
     bounds: tuple[int, int] = (512, 1)  # most threads, and blocks of that size on a multiprocessor
 
@@ -86,6 +90,7 @@ class Numbers(NamedTuple):
     root_eps: float
     eps: Any
     gain: Any
+    slope: Any
     tiny: Any  # 2^-100: a mean square below this has lost bits to underflow
     up: Any  # 2^100: the scale that mends it
     down: Any  # 2^-76: the scale at which no row's squares overflow
@@ -100,7 +105,13 @@ class Numbers(NamedTuple):
         limits = np.finfo(problem.compute)
         top = limits.maxexp
         powers = 28 - top, top - 28, -top // 2 - 12, -top // 4, 3 * top // 8, top - 32, top - 48
-        reals = problem.eps, dropout.gain(problem.dropout), *(2.0**p for p in powers), limits.max
+        reals = (
+            problem.eps,
+            dropout.gain(problem.dropout),
+            problem.negative_slope,
+            *(2.0**p for p in powers),
+            limits.max,
+        )
         with np.errstate(over="ignore"):
             return cls(
                 int(problem.center),

@@ -163,7 +163,7 @@ def _dropped(tile: Tile, row: Tile, column: Tile, io: Any, numbers: Numbers) -> 
     """The tile with 0 for dropped elements, still to be multiplied by the gain."""
     if numbers.threshold != 0:
         seed = load(io.seed_at, _KEY, present(io.seed_at), _KEY) + io.seed
-        key = _row_key(seed, cast(row, _KEY))
+        key = _row_key(seed, cast(row, _KEY) + io.first_row)
         bits = _random_bits(cast(column, _WORD), cast(key, _WORD), cast(key >> 32, _WORD))
         tile = where(bits >= numbers.threshold, tile, 0)
     return tile

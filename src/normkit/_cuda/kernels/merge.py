@@ -20,10 +20,11 @@ from normkit._cuda.kernels.formulas import (
     store_moments,
     store_statistic,
 )
+from normkit._cuda.kernels.sets import Sets, entering
 from normkit._cuda.kernels.teams import Divisor, Teams, divide, seat, team_max, team_sum
 from normkit._cuda.language import (
     Tile,
-    block,
+    any_of,
     cast,
     device,
     fold_max,
@@ -53,7 +54,6 @@ class Merge(NamedTuple):
     steps: int
     partials: int
     field: int
-    sharing: Divisor  # the partial sums of gradients that have one peak
 
 
 def _addressing(v: Specialization) -> Any:
@@ -92,6 +92,7 @@ def _publish(
 
 
 def merge_moments(v: Specialization) -> Any:
+    enter = entering(v)
     visit, zero = _addressing(v), v.full(0)
 
     @device
@@ -105,8 +106,9 @@ def merge_moments(v: Specialization) -> Any:
         return count, pivot * ratio, first * ratio, second * ratio * ratio
 
     @cuda.jit
-    def kernel(io: Forward, merge: Merge, numbers: Numbers) -> None:
-        item, member = seat(merge.teams, block())
+    def kernel(buffers: Forward, merge: Merge, numbers: Numbers, sets: Sets) -> None:
+        io, index = enter(buffers, sets)
+        item, member = seat(merge.teams, index)
         peak = zero
         for step in range(merge.steps):
             at, inside, _ = visit(merge, item, member, step)
@@ -141,7 +143,7 @@ def merge_moments(v: Specialization) -> Any:
             rest = first * per_element
         moments = pivot, rest, not_negative(second * per_element - rest * rest), scale
         leads = (member == 0) & (item < merge.items)
-        store_moments(io, merge.items, item, leads & present(io.moments), count, moments)
+        store_moments(io, sets.statistics, item, leads & present(io.moments), count, moments)
         statistic = settle(moments, numbers.root_eps, numbers, zero)
         _publish(io, merge.items, item, leads, statistic, cast(per_element, zero))
 
@@ -149,11 +151,13 @@ def merge_moments(v: Specialization) -> Any:
 
 
 def given_statistics(v: Specialization) -> Any:
+    enter = entering(v)
     zero = v.full(0)
 
     @cuda.jit
-    def kernel(io: Forward, merge: Merge, numbers: Numbers) -> None:
-        item, _ = seat(merge.teams, block())
+    def kernel(buffers: Forward, merge: Merge, numbers: Numbers, sets: Sets) -> None:
+        io, index = enter(buffers, sets)
+        item, _ = seat(merge.teams, index)
         exists = item < merge.items
         mean = load(io.mean, item, exists, DOUBLE)
         rest = load(io.mean_rest, item, exists & present(io.mean_rest), DOUBLE)
@@ -178,30 +182,43 @@ def merge_gradients(v: Specialization) -> Any:
     """With "means", each statistic's means of g and g * h. With "parameters", dweight and dbias.
 
     "weighted" says that the partial sums still lack the weight. Peaks tell how they are shrunk.
+    With "twins" there are no peaks, but partial sums that are too large have shrunk twins.
     """
     visit, zero = _addressing(v), v.full(0)
+    enter = entering(v)
     with_means, with_parameters = "means" in v.options, "parameters" in v.options
-    weighted = "weighted" in v.options
+    weighted, twins = "weighted" in v.options, "twins" in v.options
     shrinks = with_means or v.compute == FLOAT64  # float32's sums cannot overflow here
 
     @device
-    def gather(io: Backward, merge: Merge, item: Tile, member: Tile, step: int) -> Any:
+    def gather(
+        io: Backward, merge: Merge, item: Tile, member: Tile, step: int, numbers: Numbers
+    ) -> Any:
         at, inside, channel = visit(merge, item, member, step)
-        peaks = io.scratch + (merge.partials + 2 * merge.field)
-        return (
-            load(io.scratch, at, inside & (with_means or present(io.dbias)), DOUBLE),
-            load(io.scratch + merge.field, at, inside, DOUBLE),
-            load(peaks, divide(at - merge.partials, merge.sharing)[0], inside, zero),
-            load(io.weight, channel, inside & (weighted and present(io.weight)), DOUBLE + 1),
-        )
+        with_first = inside & (with_means or present(io.dbias))
+        first = load(io.scratch, at, with_first, DOUBLE)
+        second = load(io.scratch + merge.field, at, inside, DOUBLE)
+        if twins:
+            large = ~((abs(first) <= numbers.steep) & (abs(second) <= numbers.steep))
+            peak = where(large, zero + numbers.largest, 1)
+            if any_of(large):
+                first = where(
+                    large, load(io.scratch + 2 * merge.field, at, large & with_first, DOUBLE), first
+                )
+                second = where(large, load(io.scratch + 3 * merge.field, at, large, DOUBLE), second)
+        else:
+            peak = load(io.scratch + 2 * merge.field, at, inside, zero)
+        weight = load(io.weight, channel, inside & (weighted and present(io.weight)), DOUBLE + 1)
+        return first, second, peak, weight
 
     @cuda.jit
-    def kernel(io: Backward, merge: Merge, numbers: Numbers) -> None:
-        item, member = seat(merge.teams, block())
+    def kernel(buffers: Backward, merge: Merge, numbers: Numbers, sets: Sets) -> None:
+        io, index = enter(buffers, sets)
+        item, member = seat(merge.teams, index)
         peaks = stack(DOUBLE, DOUBLE)
         if shrinks:
             for step in range(merge.steps):
-                _, _, peak, weight = gather(io, merge, item, member, step)
+                _, _, peak, weight = gather(io, merge, item, member, step, numbers)
                 of_dy = cast(peak, DOUBLE)
                 of_g = of_dy * abs(weight)
                 peaks = maximum(peaks, stack(fold_max(of_dy, zero), fold_max(of_g, zero)))
@@ -210,7 +227,7 @@ def merge_gradients(v: Specialization) -> Any:
 
         sums = lost = sums_g = lost_g = stack(DOUBLE, DOUBLE)
         for step in range(merge.steps):
-            first, second, peak, weight = gather(io, merge, item, member, step)
+            first, second, peak, weight = gather(io, merge, item, member, step, numbers)
             restore = cast(unit_scale(shrink_for(peak, numbers)), DOUBLE)
             if with_parameters:
                 ratio = shrink * restore
@@ -236,9 +253,12 @@ def merge_gradients(v: Specialization) -> Any:
 
 
 def given_means(v: Specialization) -> Any:
+    enter = entering(v)
+
     @cuda.jit
-    def kernel(io: Backward, merge: Merge, numbers: Numbers) -> None:
-        item, _ = seat(merge.teams, block())
+    def kernel(buffers: Backward, merge: Merge, numbers: Numbers, sets: Sets) -> None:
+        io, index = enter(buffers, sets)
+        item, _ = seat(merge.teams, index)
         exists = item < merge.items
         weight = load(io.weight, item, exists & present(io.weight), DOUBLE + 1)
         mean_dy = load(io.means, item, exists, DOUBLE)

@@ -18,6 +18,7 @@ from normkit._cuda.kernels.arguments import (
     Specialization,
     lane_numbers,
 )
+from normkit._cuda.kernels.epilogue import epilogue_of
 from normkit._cuda.kernels.formulas import (
     DOUBLE,
     added,
@@ -27,18 +28,19 @@ from normkit._cuda.kernels.formulas import (
     store_moments,
     store_statistic,
 )
+from normkit._cuda.kernels.sets import Gaps, Sets, entering, skipping
 from normkit._cuda.kernels.teams import Divisor, Teams, divide, seat, team_sum
 from normkit._cuda.language import (
     Tile,
     afresh,
     any_of,
-    block,
     cast,
     constant,
     device,
     fetch,
     fold_sum,
     load,
+    prefetch,
     present,
     reciprocal,
     rsqrt,
@@ -62,6 +64,7 @@ class Rows(NamedTuple):
     depth: int
     inner: Divisor
     mask: MaskSteps
+    gaps: Gaps
     per_element: Any  # 1 / width
 
 
@@ -136,8 +139,8 @@ def rows_forward(v: Specialization) -> Any:
     masked, add, lanes = v.mask_lanes > 0, v.add, lane_numbers(v.lanes)
     zero, zeros, ones = v.full(0, together), v.full(0, v.lanes), v.full(1, v.lanes)
     no_weight, no_bias = v.full(1, weight_lanes), v.full(0, weight_lanes)
-
-    wide = "wide" in v.options
+    enter, skipped, (finish, _) = entering(v), skipping(v), epilogue_of(v)
+    wide, skips = "wide" in v.options, v.skip
 
     @device
     def sum_piece(context: Any, piece: Any) -> Tile:
@@ -147,12 +150,14 @@ def rows_forward(v: Specialization) -> Any:
 
     @device
     def write_piece(context: Any, piece: Any) -> Tile:
-        (io, rows, row, statistic), (x, position, valid) = context, piece
+        (io, rows, row, statistic, slope), (x, position, valid) = context, piece
         start, at, inside = locate(rows, row, position)
         first, channel = channels(rows, row, position)
         weight = load(io.weight + first, channel, inside & present(io.weight), no_weight)
         bias = load(io.bias + first, channel, inside & present(io.bias), no_bias)
-        y = normalized(unpack(afresh(x)) if wide else x, statistic) * weight + bias
+        skip = load(io.skip + start, at, inside, zeros) if skips else zero
+        h = normalized(unpack(afresh(x)) if wide else x, statistic)
+        y = finish(h, weight, bias, skip, slope)
         store(io.y + start, at, inside & present(io.y), where(valid, y, 0) if masked else y)
         return zero
 
@@ -161,15 +166,15 @@ def rows_forward(v: Specialization) -> Any:
     write_row = piecewise(write_piece, v.chunks if wide else 2)
 
     @cuda.jit
-    def kernel(io: Forward, rows: Rows, numbers: Numbers) -> None:
-        team, member = seat(rows.teams, block())
+    def kernel(buffers: Forward, rows: Rows, numbers: Numbers, sets: Sets) -> None:
+        io, index = enter(buffers, sets)
+        team, member = seat(rows.teams, index)
         row, position = team * together, positions(rows, member)
         start, at, inside = locate(rows, row, position)
-        x = (
-            fetch(io.x + start, at, inside, zeros)
-            if wide
-            else load(io.x + start, at, inside, zeros)
-        )
+        source = io.x + (start + skipped(io, rows.gaps, row))
+        x = fetch(source, at, inside, zeros) if wide else load(source, at, inside, zeros)
+        if skips:
+            prefetch(io.skip + start, at, inside)
         valid = unmasked(io.mask, rows, row, position, inside)
         if add:
             residual = load(io.residual + start, at, inside, zeros)
@@ -212,7 +217,7 @@ def rows_forward(v: Specialization) -> Any:
                 cast(variance, DOUBLE),
                 cast(scale, DOUBLE),
             )
-            store_moments(io, rows.statistics, row, leads & present(io.moments), count, moments)
+            store_moments(io, sets.statistics, row, leads & present(io.moments), count, moments)
             if any_of(~plain):
                 exact = settle(moments, numbers.root_eps, numbers, zero)
                 pivot, rest = where(plain, pivot, exact[0]), where(plain, rest, exact[1])
@@ -221,6 +226,6 @@ def rows_forward(v: Specialization) -> Any:
         if any_of(leads) and present(io.stats):
             store_statistic(io.stats, rows.statistics, row, leads, statistic, per_element)
         position = positions(rows, afresh(member)) if wide else position
-        write_row((io, rows, row, statistic), (x, position, valid))
+        write_row((io, rows, row, statistic, numbers.slope), (x, position, valid))
 
     return kernel

@@ -20,6 +20,7 @@ from normkit._cuda.kernels.arguments import (
     Specialization,
     lane_numbers,
 )
+from normkit._cuda.kernels.epilogue import epilogue_of
 from normkit._cuda.kernels.formulas import (
     added,
     input_gradient,
@@ -33,11 +34,11 @@ from normkit._cuda.kernels.formulas import (
     store_add_gradients,
 )
 from normkit._cuda.kernels.running import Update, advance_running
+from normkit._cuda.kernels.sets import Gaps, Sets, entering, skipping
 from normkit._cuda.kernels.teams import Divisor, Teams, divide, seat, team_max, team_sum
 from normkit._cuda.language import (
     Tile,
     any_of,
-    block,
     constant,
     device,
     fold_max,
@@ -73,6 +74,7 @@ class Walk(NamedTuple):
     groups: int
     folds: int  # narrow rows are laid side by side, this many at a time
     mask: MaskSteps
+    gaps: Gaps
     statistics: int
     partials: int  # where they begin in scratch, after the table of statistics or means
     field: int  # the partial sums of one kind
@@ -97,6 +99,7 @@ def _addressing(v: Specialization) -> Any:
     runs, masked = "runs" in v.options, v.mask_lanes > 0
     along, abreast = (v.lanes, 1) if runs else (1, v.lanes)
     chunks, tile_chunks = v.chunk_numbers(), v.chunks
+    skipped, zeros = skipping(v), v.full(0, v.lanes)
     own_lanes, mask_lanes = lane_numbers(abreast), lane_numbers(v.mask_lanes)
 
     @device
@@ -145,27 +148,34 @@ def _addressing(v: Specialization) -> Any:
         valid = load(mask, place.mask + mask_at, inside, _FALSE) if masked else inside
         return position, at, inside, valid
 
-    return locate, visit, along, abreast
+    @device
+    def load_x(io: Any, walk: Walk, place: Place, position: Tile, at: Tile, inside: Tile) -> Tile:
+        """Only trailing rows have gaps. A team walks along one of them, or else down all."""
+        row = place.batch if runs else position
+        return load(io.x + place.start, at + skipped(io, walk.gaps, row), inside, zeros)
+
+    return locate, visit, load_x, along, abreast
 
 
 def strided_moments(v: Specialization) -> Any:
     """Partial count, pivot, sums of d = x * scale - pivot and of its square, and peak."""
-    locate, visit, along, abreast = _addressing(v)
+    enter, (locate, visit, load_x, along, abreast) = entering(v), _addressing(v)
     masked, add, lanes = v.mask_lanes > 0, v.add, lane_numbers(v.lanes)
     zero, zeros = v.full(0, abreast), v.full(0, v.lanes)
     by_lane = v.mask_lanes > 1
     none, weighs = v.full(0, abreast if by_lane else 1), v.full(1 if by_lane else along)
 
     @cuda.jit
-    def kernel(io: Forward, walk: Walk, numbers: Numbers) -> None:
-        place = locate(walk, block())
+    def kernel(buffers: Forward, walk: Walk, numbers: Numbers, sets: Sets) -> None:
+        io, index = enter(buffers, sets)
+        place = locate(walk, index)
         scale, again = zero + 1, False
         while True:
             count, pivot, first, second, peak = none, zero, zero, zero, zero
             step = 0
             while step < walk.steps:
                 position, at, inside, valid = visit(io.mask, walk, place, step)
-                x = load(io.x + place.start, at, inside, zeros)
+                x = load_x(io, walk, place, position, at, inside)
                 if add:
                     residual = load(io.residual + place.start, at, inside, zeros)
                     x = added(io, x, residual, place.batch, position + lanes, numbers)
@@ -206,27 +216,35 @@ def strided_moments(v: Specialization) -> Any:
     return kernel
 
 
-def strided_apply(v: Specialization) -> Any:
-    """With the option "tracks", the first block updates the running statistics instead."""
-    locate, visit, along, _ = _addressing(v)
-    masked, add, moving = v.mask_lanes > 0, v.add, "moving_weight" in v.options
-    zero, zeros = v.full(0), v.full(0, v.lanes)
-    tracks = int("tracks" in v.options)
-    no_weight, no_bias = (v.full(value, along if moving else 1) for value in (1, 0))
+def _parameters(v: Specialization) -> Any:
+    along = {"moving_weight", "runs"} <= v.options
+    no_weight, no_bias = (v.full(value, v.lanes if along else 1) for value in (1, 0))
 
     @device
-    def parameters(io: Forward, channel: Tile, valid: Tile) -> tuple[Tile, Tile]:
+    def parameters(io: Any, channel: Tile, valid: Tile) -> tuple[Tile, Tile]:
         weight = load(io.weight, channel, valid & present(io.weight), no_weight)
         return weight, load(io.bias, channel, valid & present(io.bias), no_bias)
 
+    return parameters
+
+
+def strided_apply(v: Specialization) -> Any:
+    """With the option "tracks", the first block updates the running statistics instead."""
+    enter, (locate, visit, load_x, _, _) = entering(v), _addressing(v)
+    masked, add, moving = v.mask_lanes > 0, v.add, "moving_weight" in v.options
+    zero, zeros = v.full(0), v.full(0, v.lanes)
+    tracks, skips, (finish, _) = int("tracks" in v.options), v.skip, epilogue_of(v)
+    parameters = _parameters(v)
+
     @cuda.jit
-    def kernel(io: Forward, walk: Walk, update: Update) -> None:
+    def kernel(buffers: Forward, walk: Walk, update: Update, numbers: Numbers, sets: Sets) -> None:
+        io, index = enter(buffers, sets)
         if tracks:  # noqa: SIM102  (Numba drops only a branch on a constant)
-            if any_of(block() == 0):
+            if any_of(index == 0):
                 advance_running(io, update)
                 return
         # Backwards, to begin with what the pass before left in L2.
-        place = locate(walk, walk.blocks - 1 + tracks - block())
+        place = locate(walk, walk.blocks - 1 + tracks - index)
         statistic = load_statistic(io.scratch, walk.statistics, place.statistic, place.live, zero)
         if not moving:
             weight, bias = parameters(io, place.channel, place.live)
@@ -234,10 +252,14 @@ def strided_apply(v: Specialization) -> Any:
         while step > 0:
             step -= 1
             position, at, inside, valid = visit(io.mask, walk, place, step)
-            x = load((io.total if add else io.x) + place.start, at, inside, zeros)
+            if add:
+                x = load(io.total + place.start, at, inside, zeros)
+            else:
+                x = load_x(io, walk, place, position, at, inside)
+            skip = load(io.skip + place.start, at, inside, zeros) if skips else zero
             if moving:
                 weight, bias = parameters(io, position, inside)
-            y = normalized(x, statistic) * weight + bias
+            y = finish(normalized(x, statistic), weight, bias, skip, numbers.slope)
             store(io.y + place.start, at, inside, where(valid, y, 0) if masked else y)
 
     return kernel
@@ -248,11 +270,13 @@ def strided_backward(v: Specialization) -> Any:
 
     A moving weight multiplies dy in the sums. With "given", dx does not depend on them.
     """
-    locate, visit, along, abreast = _addressing(v)
+    enter, (locate, visit, load_x, along, abreast) = entering(v), _addressing(v)
     masked, add, lanes = v.mask_lanes > 0, v.add, lane_numbers(v.lanes)
     with_sums, with_dx = "sums" in v.options, "dx" in v.options
     moving_weight, moving_statistic = "moving_weight" in v.options, "moving_statistic" in v.options
-    given = "given" in v.options
+    given, activated, skips = "given" in v.options, v.activation is not None, v.skip
+    may_skip_x, parameters, (_, upstream) = given and not activated, _parameters(v), epilogue_of(v)
+    own_parameters = activated and not moving_weight
     zero, zeros, no_weight = (
         v.full(0, abreast),
         v.full(0, v.lanes),
@@ -270,12 +294,15 @@ def strided_backward(v: Specialization) -> Any:
         )
 
     @cuda.jit
-    def kernel(io: Backward, walk: Walk, numbers: Numbers) -> None:
-        place = locate(walk, walk.blocks - 1 - block() if with_dx else block())
+    def kernel(buffers: Backward, walk: Walk, numbers: Numbers, sets: Sets) -> None:
+        io, index = enter(buffers, sets)
+        place = locate(walk, walk.blocks - 1 - index if with_dx else index)
         projects = present(io.means) if given else with_dx
-        reads_x = projects or present(io.dweight) if given else True
+        reads_x = projects or present(io.dweight) if may_skip_x else True
         if not moving_statistic:
             statistic, means = look_up(io, walk, place.statistic, place.live, projects)
+        if own_parameters:
+            affine = parameters(io, place.channel, place.live)
         if with_dx:
             weight = load(io.weight, place.channel, place.live & present(io.weight), no_weight)
             if given:
@@ -295,13 +322,18 @@ def strided_backward(v: Specialization) -> Any:
                 done += 1
                 position, at, inside, valid = visit(io.mask, walk, place, step)
                 dy = load(io.dy + place.start, at, inside, zeros)
-                x = load(io.x + place.start, at, inside & reads_x, zeros)
+                x = load_x(io, walk, place, position, at, inside & reads_x)
                 if moving_statistic:
                     statistic, means = look_up(io, walk, position, inside, projects)
                 if with_sums and not masked:
                     h = normalized_inside(x, statistic, inside)
                 else:
                     h = normalized(x, statistic)
+                if activated:
+                    if moving_weight:
+                        affine = parameters(io, position, inside)
+                    skip = load(io.skip + place.start, at, inside, zeros) if skips else zero
+                    dy = upstream(dy, h, affine[0], affine[1], skip, numbers.slope)
                 if with_sums:
                     g, shrunk = dy, dy * shrink
                     if moving_weight:
@@ -316,6 +348,9 @@ def strided_backward(v: Specialization) -> Any:
                     peak = maximum(peak, fold_max(abs(g), zero))
                     sums = sums + stack(fold_sum(shrunk, zero), fold_sum(shrunk * h, zero))
                 if with_dx:
+                    if skips:
+                        dskip = where(valid, dy, 0) if masked else dy
+                        store(io.dskip + place.start, at, inside & present(io.dskip), dskip)
                     h = where(projects, h, 0) if given else h
                     dx = input_gradient(
                         dy * (weight * means[2]), h, means, outer if given else statistic

@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from normkit._core.backend import FLOAT64
 from normkit._cuda.language.memory import (
+    add_shared,
     afresh,
     as_stored,
     fetch,
@@ -23,7 +24,6 @@ from normkit._cuda.language.memory import (
     read_shared,
     store,
     unpack,
-    update_shared,
     write_shared,
 )
 from normkit._cuda.language.tiles import (
@@ -36,6 +36,7 @@ from normkit._cuda.language.tiles import (
     Emitted,
     Emitter,
     PackedType,
+    PointerType,
     TileType,
     common_shape,
     common_type,
@@ -44,9 +45,11 @@ from normkit._cuda.language.tiles import (
 )
 
 __all__ = [
+    "add_shared",
     "advance",
     "afresh",
     "any_of",
+    "as_exponent",
     "as_stored",
     "barrier",
     "block",
@@ -54,11 +57,13 @@ __all__ = [
     "constant",
     "device",
     "fetch",
+    "fma",
     "fold_max",
     "fold_sum",
     "high_product",
     "load",
     "maximum",
+    "moved",
     "named_barrier",
     "prefetch",
     "present",
@@ -71,7 +76,6 @@ __all__ = [
     "unit_scale",
     "unpack",
     "unstack",
-    "update_shared",
     "warp_any",
     "warp_max",
     "warp_sum",
@@ -101,6 +105,25 @@ def where(e: Emitter, condition: Emitted, a: Emitted, b: Emitted) -> Emitted:
     kind = TileType(common_type(a, b).dtype, common_shape(condition, a, b))
     chosen = e.spread(condition, TileType(BOOL, kind.shape))
     return Emitted(kind, e.select(chosen, e.spread(a, kind), e.spread(b, kind)))
+
+
+@primitive
+def fma(e: Emitter, a: Emitted, b: Emitted, c: Emitted) -> Emitted:
+    kind = common_type(a, b, c)
+    return Emitted(kind, e.each("fma.rn", *(e.spread(each, kind) for each in (a, b, c))))
+
+
+@primitive
+def moved(e: Emitter, buffers: Emitted, steps: Emitted, times: Emitted) -> Emitted:
+    (count,), result = e.elements(times.llvm), buffers.llvm
+    for index, kind in enumerate(buffers.type):
+        word = e.extract_value(result, index)
+        step = e.mul(e.extract_value(steps.llvm, index), count)
+        if isinstance(kind, PointerType):
+            present = e.icmp_unsigned("!=", word, I64(0))
+            step = e.select(present, e.mul(step, I64(kind.dtype.itemsize)), I64(0))
+        result = e.insert_value(result, e.add(word, step), index)
+    return Emitted(buffers.type, result)
 
 
 def _refined(e: Emitter, instruction: str, tile: Emitted, power: int) -> Emitted:
@@ -154,6 +177,13 @@ def unit_scale(e: Emitter, tile: Emitted) -> Emitted:
         return e.bitcast(mirrored, value.type)
 
     return e.map(scale, tile)
+
+
+@primitive
+def as_exponent(e: Emitter, tile: Emitted) -> Emitted:
+    limits = np.finfo(tile.type.dtype)
+    word = ir.IntType(limits.bits)
+    return e.map(lambda x: e.bitcast(e.shl(e.bitcast(x, word), word(limits.nmant)), x.type), tile)
 
 
 @primitive

@@ -202,12 +202,11 @@ def write_shared(e: Emitter, offset: Emitted, slot: Emitted, valid: Emitted, til
 
 
 @primitive
-def update_shared(
-    e: Emitter, offset: Emitted, slot: Emitted, factor: Emitted, tile: Emitted
-) -> None:
-    factors, places = e.elements(e.spread(factor, tile.type)), _slot(e, offset, slot, tile.type)
-    for element, each, place in zip(e.elements(tile.llvm), factors, places, strict=True):
-        e.store(e.fadd(e.fmul(e.load(place), each), element), place)
+def add_shared(e: Emitter, offset: Emitted, slot: Emitted, tile: Emitted) -> None:
+    for element, place in zip(
+        e.elements(tile.llvm), _slot(e, offset, slot, tile.type), strict=True
+    ):
+        e.store(e.fadd(e.load(place), element), place)
 
 
 @primitive

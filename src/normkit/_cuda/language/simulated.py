@@ -33,6 +33,19 @@ def cast(tile: Any, like: Any) -> Any:
     return tile.astype(like.dtype)
 
 
+def fma(a: Any, b: Any, c: Any) -> Any:
+    """a * b + c, which no compiler rounds in another way."""
+    return (np.multiply(a, b, dtype=float) + c).astype(np.result_type(a, b, c))
+
+
+def moved(buffers: Any, steps: tuple[int, ...], times: Any) -> Any:
+    """A named tuple with each field moved by so many of its steps. Absent pointers stay so."""
+    return buffers._make(
+        field if isinstance(field, Pointer) and not present(field) else field + step * times.item()
+        for field, step in zip(buffers, steps, strict=True)
+    )
+
+
 def reciprocal(tile: Any) -> Any:
     """Within an ulp or two, for normal numbers only; as is `rsqrt`."""
     return 1 / tile
@@ -47,6 +60,11 @@ def unit_scale(tile: Any) -> Any:
     limits = np.finfo(tile.dtype)
     clipped = np.fmin(np.maximum(abs(tile), limits.tiny), 1 / limits.tiny)
     return np.ldexp(np.ones_like(tile), 1 - np.frexp(clipped)[1])
+
+
+def as_exponent(tile: Any) -> Any:
+    """The floats whose exponents are these ones' last bits."""
+    return (tile.view(f"u{tile.itemsize}") << np.finfo(tile.dtype).nmant).view(tile.dtype)
 
 
 def high_product(tile: Any, factor: int, shift: int) -> Any:
@@ -186,9 +204,9 @@ def read_shared(offset: int, slot: Any, valid: Any, like: Any) -> Any:
     return _of_block("shared", {})[offset, slot.item()] if np.all(valid) else np.zeros_like(like)
 
 
-def update_shared(offset: int, slot: Any, factor: Any, tile: Any) -> None:
-    """slot = slot * factor + tile, an element at a time, which takes no registers."""
-    write_shared(offset, slot, True, read_shared(offset, slot, True, tile) * factor + tile)
+def add_shared(offset: int, slot: Any, tile: Any) -> None:
+    """slot += tile, an element at a time, which takes no registers."""
+    write_shared(offset, slot, True, read_shared(offset, slot, True, tile) + tile)
 
 
 def named_barrier(number: Any, threads: int) -> None:

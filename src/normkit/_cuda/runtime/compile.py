@@ -19,7 +19,7 @@ from numba.cuda import types
 
 from normkit._cache import sources
 from normkit._cache.store import Entry
-from normkit._cuda.kernels.arguments import STREAMED, Specialization
+from normkit._cuda.kernels.arguments import SCALARS, STREAMED, Specialization
 from normkit._cuda.language.tiles import PointerType
 
 Capability = tuple[int, int]
@@ -31,7 +31,8 @@ _SOURCE_DIGEST = sources.digest(*SOURCES)
 
 def entry_name(variant: Specialization) -> str:
     """As a profiler shows it."""
-    return "_".join(["normkit", variant.build.__name__, *sorted(variant.options)])
+    epilogue = filter(None, ("skip" * variant.skip, variant.activation))
+    return "_".join(["normkit", variant.build.__name__, *sorted(variant.options), *epilogue])
 
 
 def symbol(code: bytes) -> bytes:
@@ -41,9 +42,13 @@ def symbol(code: bytes) -> bytes:
 
 def to_ir(variant: Specialization, arguments: tuple[Any, ...]) -> bytes:
     """It links for any supported GPU. Only the types of `arguments` matter."""
-    names = variant.buffers._fields[:-1]
-    pointers = [PointerType(variant.pointer_dtype(name), name in STREAMED) for name in names]
-    buffers = types.NamedTuple([*pointers, types.uint64], variant.buffers)
+    fields = [
+        types.uint64
+        if name in SCALARS
+        else PointerType(variant.pointer_dtype(name), name in STREAMED)
+        for name in variant.buffers._fields
+    ]
+    buffers = types.NamedTuple(fields, variant.buffers)
     signature = (buffers, *map(cuda.typing.typeof.typeof, arguments))
     source = variant.build(variant).py_func
     kernel = FunctionType(source.__code__, source.__globals__, closure=source.__closure__)

@@ -90,7 +90,7 @@ class _Launcher:
             run, new_scratch = self._programs[key]
         except KeyError:
             run, new_scratch = self._programs[key] = self._prepare(arrays, aligned, addresses)
-        seeds = (*arrays.addresses(seed), 0) if type(seed) is DeviceSeed else (0, seed)
+        seeds = (*arrays.addresses(seed), 0, 0) if type(seed) is DeviceSeed else (0, 0, seed)
         # Allocators order reuse by stream, so scratch may be dropped once the work is queued.
         scratch = new_scratch and (new_scratch(),)
         own = arrays.addresses(scratch) if scratch else (0,)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from normkit._cuda.kernels.arguments import Specialization
+from normkit._cuda.kernels.arguments import SCALARS, Specialization
 from normkit._cuda.language.simulated import Pointer
 from normkit._cuda.schedule import SMALL_CHIP, Launch
 
@@ -37,8 +37,10 @@ class Simulator:
     def program(self, launches: Sequence[Launch]) -> Callable[[tuple[int, ...], int], None]:
         def run(buffers: tuple[int, ...], stream: int) -> None:
             for variant, blocks, threads, shared, arguments, _ in launches:
-                dtypes = map(variant.pointer_dtype, variant.buffers._fields)
-                io = variant.buffers(*map(Pointer, buffers[:-1], dtypes), buffers[-1])
+                io = variant.buffers._make(
+                    word if name in SCALARS else Pointer(word, variant.pointer_dtype(name))
+                    for name, word in zip(variant.buffers._fields, buffers, strict=True)
+                )
                 with _ONE_AT_A_TIME:
                     _kernel(variant)[blocks, threads, 0, shared](io, *arguments)
 

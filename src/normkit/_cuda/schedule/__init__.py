@@ -31,13 +31,15 @@ __all__ = [
 def forward(problem: Problem, chip: Chip, aligned: bool) -> Schedule:
     """`aligned` says that every buffer may be accessed 16 bytes at a time."""
     direction = Direction(problem, chip, aligned, Forward)
-    return rows.forward(direction) or strided.forward(direction)
+    return direction.on_every_set(rows.forward(direction) or strided.forward(direction))
 
 
 def tracking(problem: Problem, chip: Chip, aligned: bool, rule: Rule) -> Schedule:
     """Forward of a batch norm that also updates running statistics."""
-    (*first, last), scratch = strided.forward(Direction(problem, chip, aligned, Forward))
-    return Schedule([*first, with_running(last, rule, problem.layout.channels)], scratch)
+    direction = Direction(problem, chip, aligned, Forward)
+    (*first, last), scratch = strided.forward(direction)
+    last = with_running(last, rule, problem.layout.channels)
+    return direction.on_every_set(Schedule([*first, last], scratch))
 
 
 def backward(problem: Problem, chip: Chip, aligned: bool, parameters: bool = True) -> Schedule:
@@ -46,4 +48,5 @@ def backward(problem: Problem, chip: Chip, aligned: bool, parameters: bool = Tru
     sums = ["dweight", "dbias"] if problem.bias is not None else ["dweight"]
     if not parameters or (problem.weight is None and problem.bias is None):
         sums = []
-    return rows.backward(direction, sums) or strided.backward(direction, bool(sums))
+    one = rows.backward(direction, sums) or strided.backward(direction, bool(sums))
+    return direction.on_every_set(one)

@@ -6,9 +6,11 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from normkit._core.backend import Problem
-from normkit._cuda.kernels.arguments import CHAIN, MaskSteps, Numbers, Specialization
-from normkit._cuda.kernels.teams import WARP, Teams
+from normkit._core.backend import STATS_FIELDS, Problem
+from normkit._core.operands import BACKWARD, FORWARD, Role
+from normkit._cuda.kernels.arguments import CHAIN, Backward, MaskSteps, Numbers, Specialization
+from normkit._cuda.kernels.sets import Gaps, Sets
+from normkit._cuda.kernels.teams import WARP, Divisor, Teams
 
 WIDEST_ACCESS = 16  # bytes
 LINE = 128  # bytes that one request to L2 can move
@@ -69,18 +71,25 @@ def threads_of(teams: Teams) -> int:
 
 
 class Direction:
-    """One direction of a problem on a chip."""
+    """One direction of one of a problem's sets, on its share of a chip."""
 
     def __init__(self, problem: Problem, chip: Chip, aligned: bool, buffers: Any) -> None:
-        self.problem, self.layout, self.chip, self.buffers = problem, problem.layout, chip, buffers
+        self.problem, self.buffers = problem, buffers
+        self.layout = problem.layout._replace(batch=problem.layout.batch // problem.sets)
+        self.chip = chip._replace(multiprocessors=ceil_div(chip.multiprocessors, problem.sets))
+        run, gap = problem.gaps or (self.layout.statistic_size, 0)
+        if problem.add and buffers is Backward:  # which reads the total
+            gap = 0
+        self.gaps = Gaps(Divisor.of(run // self.layout.statistic_size), gap)
         self.numbers = Numbers.of(problem)
         self.itemsize = problem.compute.itemsize
-        element = self.itemsize if self.itemsize == 8 else problem.dtype.itemsize
-        self.most_lanes = WIDEST_ACCESS // element if aligned else 1
+        dtypes = problem.dtype, *dict(problem.unlike).values()
+        element = 8 if self.itemsize == 8 else max(dtype.itemsize for dtype in dtypes)
+        self.most_lanes = math.gcd(WIDEST_ACCESS // element, gap) if aligned else 1
         batch, outer, group, depth, inner = problem.mask or (0,) * 5
         self.mask = MaskSteps(batch, outer, depth if self.layout.depth > 1 else group, inner)
         # These keep more in registers than the tile itself.
-        self.crowded = problem.add or problem.mask is not None
+        self.crowded = problem.add or problem.skip or problem.mask is not None
 
     def lanes(self, contiguous: int) -> int:
         """The elements in a chunk. Two halves or float32s gain too little to be worth a variant."""
@@ -98,6 +107,38 @@ class Direction:
         for name in arrays:
             dtype = getattr(problem, name)
             constants[name] = problem.dtype if dtype is None else dtype
+        if "dtype" in arrays:  # it reads x
+            constants["unlike"], options = (
+                problem.unlike,
+                [*options, *["gaps"] * bool(self.gaps.size)],
+            )
+        if "dtype" in arrays and "weight" in arrays:
+            constants |= {"activation": problem.activation, "skip": problem.skip}
+        options = [*options, *["sets"] * (problem.sets > 1)]
         return Specialization(
             build, self.buffers, problem.compute, options=frozenset(options), **constants
         )
+
+    @property
+    def parameters(self) -> tuple[str, ...]:
+        """Those that a pass which finishes y, or starts from dy, has to read."""
+        reads_bias = self.buffers is not Backward or self.problem.activation is not None
+        return ("weight", "bias") if reads_bias else ("weight",)
+
+    def on_every_set(self, one: Schedule) -> Schedule:
+        layout, count, scratch = self.layout, self.problem.sets, ceil_div(one.scratch, 8) * 8
+        by_role = {Role.DATA: layout.size, Role.PARAMETER: layout.channels}
+        steps = {each.name: by_role.get(each.role, 0) for each in FORWARD + BACKWARD} | {
+            "mask": layout.batch * self.mask.batch,
+            "stats": STATS_FIELDS * layout.statistics,
+            "moments": layout.statistics,
+            "scratch": scratch,
+            "first_row": layout.statistics,
+        }
+        fields = tuple(steps.get(name, 0) for name in self.buffers._fields)
+        launches = []
+        for each in one.launches:
+            sets = Sets(Divisor.of(each.blocks), count * layout.statistics, fields)
+            arguments = *each.arguments, sets
+            launches.append(each._replace(blocks=count * each.blocks, arguments=arguments))
+        return Schedule(launches, count * scratch)

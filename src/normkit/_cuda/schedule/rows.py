@@ -52,7 +52,7 @@ def _forward_tilings(direction: Direction, lanes: int, options: list[str]) -> li
 def _backward_tilings(direction: Direction, lanes: int, options: list[str]) -> list[Tiling]:
     halves = lanes * direction.itemsize > 16
     usual = Tiling((8,) if lanes == 1 else (2,) if halves else (4, 3), 512)
-    if "across" in options:
+    if "across" in options or (direction.problem.activation and "per_chunk" not in options):
         return [usual]
     # With a weight for each chunk, the sums are few enough to stay in registers.
     more = () if "per_chunk" in options else ("wide",)
@@ -62,14 +62,13 @@ def _backward_tilings(direction: Direction, lanes: int, options: list[str]) -> l
 
 def _looks_ahead(direction: Direction, variant: Specialization) -> bool:
     """Whether the next row fits in registers too. If not, it is only brought into L2."""
-    return (
-        not direction.crowded
-        and variant.chunks * variant.lanes * direction.problem.dtype.itemsize <= 32
-    )
+    if direction.crowded or (variant.activation and "per_chunk" not in variant.options):
+        return False
+    return variant.chunks * variant.lanes * direction.problem.dtype.itemsize <= 32
 
 
 def _fit(
-    direction: Direction, build: Any, tilings: Callable[..., list[Tiling]], *arrays: str
+    direction: Direction, build: Any, tilings: Callable[..., list[Tiling]]
 ) -> tuple[Specialization, rows.Rows] | None:
     layout = direction.layout
     if direction.problem.given is not None or (layout.outer > 1 and not layout.weight_on_outer):
@@ -101,11 +100,10 @@ def _fit(
     variant = direction.variant(
         build,
         [*options, *tiling.options],
-        ("dtype", *arrays),
+        ("dtype", *direction.parameters),
         chunks=chunks,
         lanes=lanes,
         mask_lanes=direction.mask_lanes(lanes, mask_varies),
-        unlike=direction.problem.unlike,
         add=direction.problem.add,
         bounds=(tiling.threads, 1),
     )
@@ -117,12 +115,13 @@ def _fit(
         depth=layout.depth,
         inner=Divisor.of(layout.inner),
         mask=direction.mask,
+        gaps=direction.gaps,
         per_element=direction.problem.compute.type(1 / layout.statistic_size),
     )
 
 
 def forward(direction: Direction) -> Schedule | None:
-    if not (found := _fit(direction, rows.rows_forward, _forward_tilings, "weight", "bias")):
+    if not (found := _fit(direction, rows.rows_forward, _forward_tilings)):
         return None
     variant, geometry = found
     teams, (together, _) = geometry.teams, rows.lanes_of(variant)
@@ -139,7 +138,7 @@ def _several_teams(teams: Teams, needed: int, most_threads: int) -> Teams:
 
 
 def backward(direction: Direction, sums: list[str]) -> Schedule | None:
-    if not (found := _fit(direction, row_gradients.rows_backward, _backward_tilings, "weight")):
+    if not (found := _fit(direction, row_gradients.rows_backward, _backward_tilings)):
         return None
     variant, geometry = found
     options = [*sums, *["ahead"] * _looks_ahead(direction, variant)]
@@ -147,24 +146,27 @@ def backward(direction: Direction, sums: list[str]) -> Schedule | None:
     layout, chip, itemsize = direction.layout, direction.chip, direction.itemsize
     together, weight_lanes = rows.lanes_of(variant)
     if layout.weight_on_outer:
-        sets, cells = 1, geometry.teams.spacing
+        groups, cells = 1, geometry.teams.spacing
     else:
-        sets, cells = layout.groups, ceil_div(layout.inner, variant.lanes)
-    teams, in_set = geometry.teams, layout.statistics // (together * sets)
+        groups, cells = layout.groups, ceil_div(layout.inner, variant.lanes)
+    teams, in_group = geometry.teams, layout.statistics // (together * groups)
     if sums:
-        teams = _several_teams(teams, ceil_div(in_set, teams.spacing), chip.summing_block)
+        teams = _several_teams(teams, ceil_div(in_group, teams.spacing), chip.summing_block)
     threads, span = threads_of(teams), teams.span.value
 
     # As few blocks as fill the chip, unless their sums would grow too long. One level of twice the
     # length rounds as often as two levels do.
     resident = max(variant.bounds[0] * chip.big_block // _FULL_SIZE // threads, 1)
-    batches, longest = ceil_div(in_set, teams.per_block), 2 if "wide" in variant.options else CHAIN
-    steps = steps_each(sets, batches, chip.chain * longest, chip.multiprocessors * resident)
+    batches, longest = (
+        ceil_div(in_group, teams.per_block),
+        2 if "wide" in variant.options else CHAIN,
+    )
+    steps = steps_each(groups, batches, chip.chain * longest, chip.multiprocessors * resident)
     splits = ceil_div(batches, steps)
 
     everyone, apart = Teams.of(1, threads, threads), max(span, WARP)
     rounds = row_gradients.Rounds(
-        sets=Divisor.of(sets),
+        groups=Divisor.of(groups),
         splits=splits,
         steps=steps,
         everyone=everyone,
@@ -174,17 +176,16 @@ def backward(direction: Direction, sums: list[str]) -> Schedule | None:
         totals=max(
             shared_bytes(teams, 3 * together, itemsize), shared_bytes(everyone, 1, itemsize)
         ),
-        cells=layout.channels * cells // sets,
+        cells=layout.channels * cells // groups,
         field=splits * layout.channels * cells,
     )
     shared = rounds.totals + threads * len(sums) * variant.chunks * weight_lanes * itemsize
     if shared > chip.shared - _DECLARED_SHARED:
         return None
     arguments = geometry._replace(teams=teams), rounds, direction.numbers
-    main = Launch(variant, splits * sets, threads, shared, arguments)
+    main = Launch(variant, splits * groups, threads, shared, arguments)
     if not sums:
         return Schedule([main], 0)
     sizes = small.merge_sizes(chip, 1, splits, layout.channels, 1, cells, 0)
-    sizes = sizes._replace(sharing=Divisor.of(rounds.cells))
-    last = small.merge_gradients(direction, sizes, "parameters")
-    return Schedule([main, last], 2 * rounds.field + main.blocks)
+    last = small.merge_gradients(direction, sizes, "parameters", "twins")
+    return Schedule([main, last], 4 * rounds.field)

@@ -52,7 +52,6 @@ def merge_sizes(
         steps=ceil_div(tiles, size),
         partials=partials,
         field=items * splits * run,
-        sharing=Divisor.of(1),
     )
 
 
@@ -117,5 +116,5 @@ def with_running(apply: Launch, rule: Rule, channels: int) -> Launch:
     """Batch norm's last pass, with one more block that moves the running statistics on."""
     update = _update(rule, channels, apply.threads)
     variant = replace(apply.variant, options=apply.variant.options | {"tracks"}, running=rule.dtype)
-    shared = shared_bytes(update.block, 1, 8)
-    return Launch(variant, apply.blocks + 1, apply.threads, shared, (*apply.arguments[:-1], update))
+    shared, (walk, _, numbers) = shared_bytes(update.block, 1, 8), apply.arguments
+    return Launch(variant, apply.blocks + 1, apply.threads, shared, (walk, update, numbers))

@@ -73,8 +73,9 @@ def _tiling(direction: Direction, build: Any, options: list[str], lanes: int) ->
     """The chunks in a tile, and the blocks on a multiprocessor that their registers allow."""
     wide = lanes * direction.itemsize > 16
     if build is strided.strided_backward:
+        busy = direction.crowded or direction.problem.activation is not None
         both = "sums" in options and "dx" in options
-        return 8 if lanes == 1 and not both else 2 if wide and (both or direction.crowded) else 4, 2
+        return 8 if lanes == 1 and not both else 2 if wide and (both or busy) else 4, 2
     roomy = (
         direction.crowded
         or direction.itemsize == 8
@@ -131,6 +132,7 @@ def _pass(
         groups=view.channels // view.depth,
         folds=folds,
         mask=view.mask,
+        gaps=direction.gaps,
         statistics=direction.layout.statistics,
         partials=ceil_div(STATS_FIELDS * direction.layout.statistics, 8) * 8,
         field=view.batch * splits * width,
@@ -142,7 +144,6 @@ def _pass(
         chunks=chunks,
         lanes=lanes,
         mask_lanes=direction.mask_lanes(lanes, mask_varies),
-        unlike=direction.problem.unlike,
         add=direction.problem.add and (build is not strided.strided_backward or "dx" in options),
         bounds=(_WALK_BLOCK, resident),
     )
@@ -167,7 +168,9 @@ def forward(direction: Direction) -> Schedule:
     last = _pass(direction, strided.strided_apply, view, moving, "weight", "bias")._replace(
         needs=("y",)
     )
-    last = last._replace(arguments=(last.arguments[0], 0))  # no running statistics to update
+    last = last._replace(
+        arguments=(last.arguments[0], 0, direction.numbers)
+    )  # no running statistics to update
     if direction.problem.given is not None:
         table = small.table(direction, merge.given_statistics, "given")
         return Schedule([table, last], last.arguments[0].partials)
@@ -182,7 +185,8 @@ def backward(direction: Direction, with_parameters: bool) -> Schedule:
     view, by_weight = _views(direction)
 
     def walk(view: _View, *options: str) -> Launch:
-        arrays = () if options == ("sums",) else ("weight",)
+        of_dy_alone = options == ("sums",) and direction.problem.activation is None
+        arrays = () if of_dy_alone else direction.parameters
         return _pass(direction, strided.strided_backward, view, [*options], *arrays)
 
     def parameters(launch: Launch) -> list[Launch]:
