@@ -361,7 +361,11 @@ class _Tracking(_OverChannels):
 
     def _tracked_on_gpu(self, x: Array, mask: Array | None, skip: Array | None) -> Any:
         state = self.running_mean, self.running_var, self.num_batches_tracked
-        if library_of(type(x)) != "CUDA" or self.running_mean is None or self.backend == "cpu":
+        if (
+            library_of(type(x)) != "CUDA"
+            or self.running_mean is None
+            or self.backend not in (None, "cuda")
+        ):
             return None
         options: Any = self._name, self.channel_axis, self.eps
         inputs: Any = x, self.weight, self.bias, mask

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tests.contract.cases import DTYPES, add_mask, call, draw
+from tests.contract.cases import DTYPES, add_mask, call, draw, with_parameters
 
 
 def case(call, dtype="float32", mask=None, **options):
@@ -14,6 +14,10 @@ def case(call, dtype="float32", mask=None, **options):
 
 def without(drawn, *parameters):
     return replace(drawn, **dict.fromkeys(parameters))
+
+
+def with_gaps(array):
+    return np.concatenate([array, np.full_like(array, np.nan)], -1)[..., : array.shape[-1]]
 
 
 def chains_of_rows():
@@ -65,5 +69,29 @@ PATHS = {
     "tiny images": (lambda: case(call("batch", 20, 8, 3, 3), mask="elements"), STRIDED),
     "long rows": (lambda: case(call("add_rms", 2, 4200, dropout=0.25, seed=7)), STRIDED),
     "a long middle axis": (lambda: case(call("layer", 2, 300, 12, axis=1)), STRIDED),
+    "rows with an epilogue": (
+        lambda: case(
+            call("add_layer", 5, 72, dropout=0.25, seed=7),
+            "bfloat16",
+            "positions",
+            activation="gelu",
+            skip=True,
+        ),
+        ROWS,
+    ),
+    "sets of rows with gaps": (
+        lambda: with_parameters(case(call("layer", 2, 3, 40), layout=with_gaps), 1, 1),
+        ROWS,
+    ),
+    "runs with an epilogue": (
+        lambda: case(call("batch", 5, 1, 900), activation="relu", skip=True),
+        STRIDED,
+    ),
+    "sets of columns with an epilogue": (
+        lambda: with_parameters(
+            case(call("group", 2, 40, 12, groups=3, channel_axis=-1), activation="silu"), 1, 1
+        ),
+        STRIDED,
+    ),
     "given statistics": (lambda: case(call("batch", 5, 3, 300, given=True)), GIVEN),
 }

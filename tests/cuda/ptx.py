@@ -109,48 +109,63 @@ class Kernel:
         return grid.executed
 
 
-class _Shared:
-    """Every block's shared memory, and who touched each word since the last barrier."""
+class _Accesses:
+    """The reads, or the writes, of each shared word that no barrier of its block has ordered.
 
-    NOBODY, SEVERAL = -1, -2  # less the number of one of them
+    They come from a range of threads. Once those have met at a named barrier, only threads outside
+    its span can race with them.
+    """
+
+    def __init__(self, words):
+        self.low, self.high = np.full(words, 1 << 16), np.full(words, -1)
+        self.span = np.ones(words, int)
+
+    def add(self, at, threads):
+        self.span[at] = 1
+        np.minimum.at(self.low, at, threads)
+        np.maximum.at(self.high, at, threads)
+
+    def rival(self, at, threads):
+        low, high, span = self.low[at], self.high[at], self.span[at]
+        return (
+            (high >= 0) & ((low // span != threads // span) | (high // span != threads // span))
+        ).any()
+
+    def forget(self, at):
+        self.low[at], self.high[at], self.span[at] = 1 << 16, -1, 1
+
+    def meet(self, blocks, number, span):
+        within = (self.low[blocks] // span == number) & (self.high[blocks] // span == number)
+        self.span[blocks] = np.where(within, span, self.span[blocks])
+
+
+class _Shared:
+    """Every block's shared memory."""
 
     def __init__(self, blocks, size):
         self.size, words = size, (blocks, -(-size // 8) * 2)
         self.bytes = np.zeros(words, np.uint32).view(np.uint8).ravel()
         self.written = np.zeros(words, bool)
-        self.writer, self.reader = np.full(words, self.NOBODY), np.full(words, self.NOBODY)
+        self.reads, self.writes = _Accesses(words), _Accesses(words)
 
     def offsets(self, addresses, size, blocks, threads, writes):
         if addresses.min() < 0 or addresses.max() + size > self.size:
             raise Fault("a shared access is out of bounds")
         for word in range(size // 4):
             at = blocks, addresses // 4 + word
-            rivals = [self.writer[at], self.reader[at]] if writes else [self.writer[at]]
+            races = self.writes.rival(at, threads)
             if writes:
-                self.written[at], self.writer[at] = True, threads
-                rivals.append(self.writer[at])
+                races |= self.reads.rival(at, threads)
+                self.reads.forget(at), self.writes.forget(at), self.writes.add(at, threads)
+                races |= self.writes.rival(at, threads)
+                self.written[at] = True
             else:
-                before = self.reader[at]
-                self.reader[at] = threads
-                several = (self.reader[at] != threads) | (
-                    (before != self.NOBODY) & (before != threads)
-                )
-                self.reader[blocks[several], at[1][several]] = self.SEVERAL - threads[several]
-            if any(((rival != self.NOBODY) & (rival != threads)).any() for rival in rivals):
+                self.reads.add(at, threads)
+            if races:
                 raise Fault("threads race on shared memory")
             if not self.written[at].all():
                 raise Fault("shared memory is read before it is written")
         return blocks * (4 * self.written.shape[1]) + addresses
-
-    def barrier(self, blocks, threads):
-        """It orders the accesses of these threads, and of no others."""
-        arrived = np.zeros((len(self.written), threads.max() + 2), bool)
-        arrived[blocks, threads] = True
-        for last in (self.writer, self.reader):
-            who = np.minimum(
-                np.where(last < self.NOBODY, self.SEVERAL - last, last), threads.max() + 1
-            )
-            last[np.take_along_axis(arrived, who, 1)] = self.NOBODY
 
 
 def _names(operand):
@@ -346,7 +361,8 @@ class _Grid:
         self._locate(["ld", name[1], "u8"], address, 1, moves=False)
 
     def _bar(self, name, number):
-        self.shared.barrier(self.block[self.active], self.thread[self.active])
+        for accesses in (self.shared.reads, self.shared.writes):
+            accesses.forget(np.unique(self.block[self.active]))
 
     def _barrier(self, name, number, count):
         """Each run of `count` threads must have a number of its own."""
@@ -358,9 +374,9 @@ class _Grid:
         ):
             raise Fault("threads meet at the wrong barrier")
         for each in np.unique(number):
-            self.shared.barrier(
-                *(a[self.active][number == each] for a in (self.block, self.thread))
-            )
+            blocks = np.unique(self.block[self.active][number == each])
+            for accesses in (self.shared.reads, self.shared.writes):
+                accesses.meet(blocks, each - 1, count[0])
 
     def _locate(self, name, address, count, moves=True):
         """The memory as an array of the instruction's type, and each active thread's index."""

@@ -61,6 +61,12 @@ def test_the_teams_of_a_block_join_their_sums(full_size, rows, width):
     assert full_size.launches[1].blocks <= 2
 
 
+def test_a_team_that_sums_again_keeps_to_its_own_slots(full_size):
+    case = draw(call("layer", 1, 96, 64, axis=1))
+    case.dy[0, :, 40] *= 1e30
+    case.check(Ptx())
+
+
 def test_partial_sums_are_few_and_only_those_wanted():
     def scratch_bytes(wanted=True, **parameters):
         problem = variants.problem(Layout(2048, 1, 1, 1024, 1), "bfloat16", **parameters)

@@ -56,6 +56,7 @@ COMMON = {
         ("layer 1152 without parameters", rows(1152), {"weight": False, "bias": False}),
         ("add + layer 4096", rows(4096), {"add": True}),
         ("masked layer 4096", rows(4096), {"mask": (1, 0, 0, 0, 0)}),
+        ("layer over channels", Layout(320, 96, 3136, 1, 1, True), {}),
         ("batch", PLANES, {}),
         ("batch, given", PLANES, {"given": SINGLE}),
         ("batch, channels last", COLUMNS, {}),

@@ -263,7 +263,7 @@ def rows_backward(v: Specialization) -> Any:
         io, index = enter(buffers, sets)
         split, group = divide(index, rounds.groups)
         team, member = seat(rows.teams, split)
-        first_row, position = (
+        row, position = (
             (team * rounds.groups.value + group) * together,
             positions(rows, member),
         )
@@ -297,7 +297,8 @@ def rows_backward(v: Specialization) -> Any:
             if warp_any(steep | faint):
                 shrink = where(steep, SHRINK, where(faint, 1 / SHRINK, shrink))
                 again = sum_row((io, rows, row, statistic, shrink), tiles)
-                totals = over_row(rows.teams, unstack(again)[1])
+                # The same tile as before, so that each team keeps to its own shared slots.
+                totals = unstack(over_row(rows.teams, again))[1]
             mean_g, mean_gh = unstack(totals * per_element)
             means = where(numbers.center != 0, mean_g, 0), mean_gh, shrink
 

@@ -78,8 +78,6 @@ class Direction:
         self.layout = problem.layout._replace(batch=problem.layout.batch // problem.sets)
         self.chip = chip._replace(multiprocessors=ceil_div(chip.multiprocessors, problem.sets))
         run, gap = problem.gaps or (self.layout.statistic_size, 0)
-        if problem.add and buffers is Backward:  # which reads the total
-            gap = 0
         self.gaps = Gaps(Divisor.of(run // self.layout.statistic_size), gap)
         self.numbers = Numbers.of(problem)
         self.itemsize = problem.compute.itemsize

@@ -46,7 +46,8 @@ def _forward_tilings(direction: Direction, lanes: int, options: list[str]) -> li
         return [Tiling((4, 3, 2), 512), Tiling((4,), 1024)]
     if plain and direction.itemsize == 4:
         return [Tiling((4, 3, 2), 1024, most=512), Tiling((8,), 1024, options=("wide",))]
-    return [Tiling((4, 3, 2), 768), Tiling((8,), 512), Tiling((8,), 1024)]
+    usual = Tiling((4, 3, 2), 512 if "across" in options else 768)
+    return [usual, Tiling((8,), 512), Tiling((8,), 1024)]
 
 
 def _backward_tilings(direction: Direction, lanes: int, options: list[str]) -> list[Tiling]:
