@@ -74,6 +74,15 @@ def test_masks_and_dropout(backend, call, kind):
     add_mask(with_parameters(draw(call), 1, 1), kind).check(backend)
 
 
+@pytest.mark.parametrize(
+    ("call", "leading"), [(ROWS, ("plain", 1)), (ROWS, (2, 2)), (BATCH, (1, 1))], ids=str
+)
+def test_with_an_activation_and_a_narrower_skip(backend, call, leading):
+    case = with_parameters(draw(call, activation="silu", skip=True), *leading)
+    case.skip = case.skip.astype("bfloat16")
+    add_mask(case, "lengths").check(backend)
+
+
 @pytest.mark.parametrize(("sd", "weight", "dy"), [(1e20, 1e30, 1e20), (1e-20, 1e-30, 1e-20)])
 @pytest.mark.parametrize("leading", [1, 2])
 def test_dy_times_the_weight_may_be_out_of_range(backend, leading, sd, weight, dy):
