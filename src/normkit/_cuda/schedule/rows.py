@@ -63,7 +63,8 @@ def _backward_tilings(direction: Direction, lanes: int, options: list[str]) -> l
 
 def _looks_ahead(direction: Direction, variant: Specialization) -> bool:
     """Whether the next row fits in registers too. If not, it is only brought into L2."""
-    if direction.crowded or (variant.activation and "per_chunk" not in variant.options):
+    activated = variant.activation is not None and "per_chunk" not in variant.options
+    if direction.crowded or activated or "across" in variant.options:
         return False
     return variant.chunks * variant.lanes * direction.problem.dtype.itemsize <= 32
 
