@@ -41,8 +41,7 @@ def uncovered(roots, places):
     reached = list(roots)
     for module in reached:
         imported = {n if n in FILES else n.rpartition(".")[0] for n in imported_names(module)}
-        # Arrays are handled before and after compiled code runs, never in it.
-        reached += imported - set(reached) - {"normkit._arrays.host"}
+        reached += imported - set(reached)
     prefixes = tuple(f"normkit.{place}." for place in places)
     return sorted(module for module in reached if not f"{module}.".startswith(prefixes))
 

@@ -9,6 +9,8 @@ from numpy.lib.array_utils import byte_bounds
 
 import normkit as nk
 
+HAS_CUDA_COMPILER = find_spec("numba_cuda") is not None  # there is none for macOS
+
 
 class Cpu:
     marks = ()
@@ -113,7 +115,7 @@ class Ptx(Emulated):
 
     @classmethod
     def runs_by_default(cls, smoke):
-        return smoke
+        return smoke and HAS_CUDA_COMPILER
 
     @contextmanager
     def running(self, test):

@@ -4,26 +4,25 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
-import torch
-import torch.nn.functional as F
 
 from tests.reference import assert_within_bounds, reference
 
 TORCH_NORMS = {
-    "layer_norm": lambda x, w, b: F.layer_norm(x, (6,), w, b),
-    "rms_norm": lambda x, w, b: F.rms_norm(x, (6,), w, 1e-5) + b,
-    "batch_norm": lambda x, w, b: F.batch_norm(x, None, None, w, b, training=True),
-    "group_norm": lambda x, w, b: F.group_norm(x, 2, w, b),
-    "instance_norm": lambda x, w, b: F.instance_norm(x, weight=w, bias=b),
+    "layer_norm": lambda F, x, w, b: F.layer_norm(x, (6,), w, b),
+    "rms_norm": lambda F, x, w, b: F.rms_norm(x, (6,), w, 1e-5) + b,
+    "batch_norm": lambda F, x, w, b: F.batch_norm(x, None, None, w, b, training=True),
+    "group_norm": lambda F, x, w, b: F.group_norm(x, 2, w, b),
+    "instance_norm": lambda F, x, w, b: F.instance_norm(x, weight=w, bias=b),
 }
 
 
 @pytest.mark.parametrize("norm", TORCH_NORMS)
 def test_agrees_with_pytorch_on_easy_input(norm):
+    torch = pytest.importorskip("torch")
     rng = np.random.default_rng(0)
     (x, dy), (weight, bias) = rng.normal(size=(2, 3, 6, 5, 6)), rng.normal(size=(2, 6))
     inputs = [torch.tensor(array, requires_grad=True) for array in (x, weight, bias)]
-    y = TORCH_NORMS[norm](*inputs)
+    y = TORCH_NORMS[norm](torch.nn.functional, *inputs)
     dx, dweight, dbias = (g.numpy() for g in torch.autograd.grad(y, inputs, torch.tensor(dy)))
     expected = reference(norm, x, weight, bias, groups=2, dy=dy)
     assert_within_bounds(expected, y=y.detach().numpy(), dx=dx, dweight=dweight, dbias=dbias)

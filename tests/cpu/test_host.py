@@ -11,7 +11,7 @@ import pytest
 
 import normkit as nk
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the scenarios fork")
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's fork and libraries")
 
 
 def python(*arguments, **environment):
@@ -24,6 +24,7 @@ def python(*arguments, **environment):
     return done.stdout.strip()
 
 
+@on_linux
 @pytest.mark.parametrize(
     ("scenario", "layer"),
     [
@@ -59,6 +60,7 @@ def test_scenario(scenario, layer):
     assert output == "unharmed"
 
 
+@on_linux
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the tbb package is for x86-64")
 def test_tbb_runs_the_parallel_loop_until_pytorch_brings_its_threads():
     script = Path(__file__).with_name("scenarios.py")

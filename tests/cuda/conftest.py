@@ -1,7 +1,13 @@
+import sys
+
 import pytest
 
 from normkit._arrays import gpu as gpu_arrays
-from tests.contract.backends import Gpu
+from tests.contract.backends import HAS_CUDA_COMPILER, Gpu
+
+collect_ignore_glob = [] if HAS_CUDA_COMPILER else ["test_*.py"]
+if sys.platform == "win32":  # the command stops its stages by process group
+    collect_ignore_glob.append("test_command.py")
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ FOLDER = Path(__file__).parents[2] / "docs" / "examples"
 
 
 def needs_gpu(path):
-    return bool(re.search(r"import cupy|\.cuda\b|[\"']cuda[\"':]", path.read_text()))
+    return bool(re.search(r"import cupy|\.cuda\b|[\"']cuda[\"':]", path.read_text("utf-8")))
 
 
 @pytest.mark.parametrize(
@@ -30,7 +30,7 @@ def test_output(path, tmp_path):
     command = [sys.executable, "-W", "error::RuntimeWarning", path]
     ran = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert ran.returncode == 0, ran.stderr
-    assert ran.stdout == path.with_suffix(".txt").read_text()
+    assert ran.stdout == path.with_suffix(".txt").read_text("utf-8")
 
 
 @pytest.fixture

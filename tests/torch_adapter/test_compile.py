@@ -2,6 +2,7 @@
 
 import copy
 import io
+import shutil
 import subprocess
 import sys
 
@@ -57,6 +58,9 @@ def test_one_graph_trains_on_every_size(device):
             assert_close(step(optimized, *arguments), step(eager, *arguments), atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.skipif(
+    sys.platform == "win32" and not shutil.which("cl"), reason="Inductor needs a C++ compiler"
+)
 def test_inductor_gets_the_layouts_that_it_was_promised():
     def function(x, weight):
         return nk.layer_norm(nk.group_norm(nk.batch_norm(x, weight), 2), axis=1)

@@ -119,12 +119,13 @@ def single_process():
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory, single_process):
     """They come second, to find the kernels compiled, and fork from a server that has imported."""
-    torch.multiprocessing.set_forkserver_preload(["torch._dynamo", "normkit.torch"])
-    folder = tmp_path_factory.mktemp("ranks")
-    with mock.patch.dict(
-        os.environ, GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo"
-    ):
-        torch.multiprocessing.start_processes(work, (folder,), RANKS, start_method="forkserver")
+    folder, start, environment = tmp_path_factory.mktemp("ranks"), "spawn", {}
+    if sys.platform != "win32":
+        torch.multiprocessing.set_forkserver_preload(["torch._dynamo", "normkit.torch"])
+        start = "forkserver"
+        environment = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    with mock.patch.dict(os.environ, environment):
+        torch.multiprocessing.start_processes(work, (folder,), RANKS, start_method=start)
     return [torch.load(folder / f"{rank}.pt") for rank in range(RANKS)]
 
 
