@@ -69,6 +69,18 @@ def test_a_mask_that_must_be_converted():
         assert not nk.layer_norm(x, mask=mask, out=x).any()
 
 
+def test_a_backward_pass_that_is_repeated_on_a_scaled_copy():
+    rng = np.random.default_rng(0)
+    x = np.tile(rng.standard_normal(WIDTH, np.float32) * 1e10, (64 * 256, 1))
+    dy = np.tile(rng.standard_normal(WIDTH, np.float32) * 1e30, (64 * 256, 1))
+    _, saved = nk.layer_norm_forward(x, np.full(WIDTH, 1e10, np.float32))
+    expected = nk.backward(dy, saved).x[-1].copy()
+    assert np.isfinite(expected).all()
+    with address_space(240 * MIB):
+        buffers.allocator((120 * MIB,), np.dtype(np.uint8), (1,))()
+        np.testing.assert_array_equal(nk.backward(dy, saved).x[-1], expected)
+
+
 def test_a_device_that_is_full():
     """Its blocks are whatever its library allocates, and so is the error."""
     alive = []

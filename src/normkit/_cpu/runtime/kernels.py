@@ -17,6 +17,7 @@ from normkit._core.operands import names
 from normkit._cpu.kernels import passes
 from normkit._cpu.kernels.job import HEAD, MOST_BUFFERS, JobType, pack_head
 from normkit._cpu.runtime import buffers, rescue
+from normkit._cpu.runtime.buffers import allocated
 from normkit._cpu.runtime.builtin import STACK_SCRATCH, Setup, launcher
 from normkit._cpu.runtime.launch import launch_function
 from normkit._cpu.runtime.threads import THREADS, claim, learn
@@ -113,7 +114,8 @@ class _Launcher:
             self._on_alarm(arrays, buffers, seed, alarm)
 
     def _on_alarm(self, arrays: Arrays, buffers: tuple[Array, ...], seed: int, alarm: int) -> None:
-        self._pass.run(self._serial, arrays.addresses(buffers), seed, alarm)
+        addresses = arrays.addresses(buffers)
+        allocated(self._pass.run, self._serial, addresses, seed, alarm, lack=MemoryError)
 
     def as_builtin(self) -> Callable[..., None]:
         return launcher(
