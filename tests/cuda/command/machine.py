@@ -45,7 +45,7 @@ def driver():
 
 def nvvm():
     """Only the code that it emits names its release."""
-    from numba import cuda
+    from normkit._cuda.language import cuda  # which lets numba-cuda compile with NumPy 2.5
 
     ptx, _ = cuda.compile_ptx(lambda: None, (), cc=(8, 0))
     return re.search(r"release [\d.]+, V([\d.]+)", ptx)[1]
