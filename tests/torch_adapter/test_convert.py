@@ -110,6 +110,12 @@ def test_copies_stay_converted(clone):
     assert torch.equal(twin(x), converted(x))
 
 
+def test_a_shallow_copy_of_a_converted_subclass():
+    layer = nkt.convert(Renamed(5))
+    twin = copy.copy(layer)
+    assert twin is not layer and type(twin) is type(layer) and twin.weight is layer.weight
+
+
 @pytest.mark.filterwarnings("ignore:.*prototype")
 @pytest.mark.parametrize("hooked", [False, True])
 def test_transformer_encoders_fast_path(hooked):

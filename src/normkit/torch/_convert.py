@@ -40,7 +40,9 @@ def convert(model: Model) -> Model:
     and so are optimizers and checkpoints. A subclass with its own `forward` is left alone: `report`
     tells which layers were.
     """
-    is_blank = isinstance(model, nn.Module) and not vars(model)  # from a pickle: see `_Blank`
+    if isinstance(model, _Blank):  # `copy.copy` passes it on as it is
+        model = object.__new__(model.kind)
+    is_blank = isinstance(model, nn.Module) and not vars(model)
     for layer in [model] if is_blank else _layers(model).values():
         if not isinstance(layer, NormkitLayer) and _obstacle(layer) is None:
             kind: type = type(layer)
@@ -111,10 +113,10 @@ class _Blank:
     """
 
     def __init__(self, kind: type) -> None:
-        self._kind = kind
+        self.kind = kind
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return object.__new__, (self._kind,)
+        return object.__new__, (self.kind,)
 
 
 def _blank(kind: type) -> Any:
