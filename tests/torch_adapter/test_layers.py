@@ -166,6 +166,13 @@ def test_running_statistics_skip_what_would_spoil_them(device, dtype, momentum):
         assert [buffer.tolist() for buffer in layer.buffers()] == [[100, 100], [2, 2], 1]
 
 
+def test_sparse_running_statistics_are_refused():
+    mean, var = torch.zeros(3).to_sparse(), torch.ones(3)
+    with pytest.raises(TypeError, match=r"running_mean is a torch\.sparse_coo tensor"):
+        nkt.functional.batch_norm(torch.randn(4, 3), mean, var, training=True)
+    assert (var == 1).all()
+
+
 def test_integer_running_statistics_are_refused():
     mean, var = torch.zeros(3), torch.ones(3, dtype=torch.int64)
     with pytest.raises(TypeError, match=r"running_var has dtype torch\.int64"):

@@ -41,9 +41,8 @@ def tracked_on_gpu(options: tuple[Any, ...], inputs: tuple[Any, ...], running: R
     buffers = running.mean, running.var, running.batches
     if is_dynamo_compiling() or not direct(inputs + buffers):
         return None
-    if (arrays := ARRAYS[running.mean.device]) is None or running.mean.device != inputs[
-        PLACES.x
-    ].device:
+    device = inputs[PLACES.x].device
+    if running.mean.device != device or (arrays := ARRAYS[device]) is None:
         return None
     operation, inputs = prepare(arrays, options, inputs)
     if (program := tracking(operation, buffers, running.momentum, True)) is None:
@@ -83,4 +82,6 @@ _UPDATES = Memo(_update_unwatched)
 
 
 def _on(device: torch.device, buffer: Tensor | None) -> bool:
-    return buffer is None or (buffer.device == device and buffer.dtype in NUMPY_DTYPES)
+    return buffer is None or (
+        buffer.device == device and buffer.layout is torch.strided and buffer.dtype in NUMPY_DTYPES
+    )
