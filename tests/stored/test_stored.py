@@ -83,6 +83,16 @@ def test_a_pickled_model(monkeypatch):
     np.testing.assert_allclose(y, arrays("results")["model"], atol=1e-4)
 
 
+def test_weights_only_loads_with_the_public_classes_allowed():
+    public = [nn.Sequential, nkt.LayerNorm, nkt.BatchNorm1d, nkt.SyncBatchNorm, nk.Moments]
+    with torch.serialization.safe_globals(public):
+        model = torch.load(FORMAT_1 / "plain_model.pt", weights_only=True)
+        moments = torch.load(FORMAT_1 / "moments.pt", weights_only=True)
+    assert list(map(type, model)) == [nkt.LayerNorm, nkt.BatchNorm1d, nkt.SyncBatchNorm]
+    np.testing.assert_array_equal(model[0].weight.detach(), np.ones(6))
+    np.testing.assert_allclose(moments.var, X.astype(float).var((0, 2)), rtol=1e-6)
+
+
 def test_exported_programs():
     x = torch.tensor(X, requires_grad=True)
     y = torch.export.load(FORMAT_1 / "program.pt2").module()(x)

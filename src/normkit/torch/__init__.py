@@ -1,5 +1,6 @@
 """Drop-in norm layers for PyTorch. `convert(model)` swaps a model's own for them."""
 
+from normkit.torch import _stored as _stored
 from normkit.torch import functional
 from normkit.torch._convert import convert, report
 from normkit.torch._modules import (
