@@ -7,7 +7,6 @@ import multiprocessing
 import os
 import signal
 import sys
-import tempfile
 import threading
 import time
 import traceback
@@ -170,7 +169,6 @@ def beside_pytorch():
 
 
 def on_tbb_and_then_beside_pytorch():
-    numba.get_num_threads()
     expected = normalize()
     assert threads_used() == "2 threads of Numba's tbb layer"
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
@@ -266,14 +264,15 @@ def in_a_slim_container():
 
 
 def a_thread_forks():
-    """As a pool's does to replace a worker. Numba's TBB layer would print a warning."""
-    normalize()
-    with tempfile.TemporaryFile() as errors, ThreadPoolExecutor(1) as threads:
-        before = os.dup(2)
-        os.dup2(errors.fileno(), 2)
-        threads.submit(fork_and_wait).result()
-        os.dup2(before, 2)
-        assert os.fstat(errors.fileno()).st_size == 0
+    """As a pool's does to replace a worker."""
+    expected = normalize()
+
+    def child():
+        assert normalize() == expected
+        assert own_kernel_in_a_worker(0) == 1000
+
+    with ThreadPoolExecutor(1) as threads:
+        threads.submit(fork_and_wait, child).result()
 
 
 def a_fork_that_the_system_hides():

@@ -45,8 +45,8 @@ def best_team(so_far: Team | None) -> Team:
 
 def _is_safe_to_start(name: str) -> bool:
     """Never workqueue, which aborts the process when two threads use it at once."""
-    if name == "tbb":  # it prints a warning if another thread forks, as to replace a pool's worker
-        return not hasattr(os, "fork")
+    if name == "tbb":
+        return True
     if name != "omp" or layer.openmp_is_gnus():  # that kills forks that run parallel Numba code
         return False
     # LLVM's runtime aborts when a second copy starts, and PyTorch brings one.
