@@ -11,11 +11,13 @@ from numpy import ndarray
 
 from normkit._arrays.gpu import arrays_of
 from normkit._arrays.host import HOST
-from normkit._calls.operation import prepare, run, validating
+from normkit._calls.any_rows import PATIENCE, for_any_rows
+from normkit._calls.operation import Operation, prepare, run, validating
 from normkit._core import checks
 from normkit._core.libraries import library_of
-from normkit._core.operands import PLACES, Inputs
-from normkit._native.memo import Memo
+from normkit._core.operands import INPUTS, PLACES, Inputs
+from normkit._native.memo import RowsMemo
+from normkit._native.program import Compiled
 
 # (options, out, backend, keep, inputs, seed) -> what the public function returns. With `keep` that
 # includes an object with `backward(dy, dtotal)` and `moments`. The options and inputs are bare
@@ -36,15 +38,22 @@ def _host(
     operation, accepted = prepare(HOST, options, inputs)
     if out is not None:
         return operation.forward(accepted, out, seed, keep)
-    program = operation.program(keep, seed is not None)
     numeric_mask = Inputs(*accepted).mask is not Inputs(*inputs).mask
-    taught = validating(HOST, program) if numeric_mask else program
-    HOST_CALLS.teach(taught, options, out, backend, keep, inputs, seed)
-    ROUTES[ndarray] = HOST_CALLS.call
-    return program(accepted, seed)
+
+    def taught(operation: Operation) -> Compiled:
+        program = operation.program(keep, seed is not None)
+        return validating(HOST, program) if numeric_mask else program
+
+    arguments = options, out, backend, keep, inputs, seed
+    if HOST_CALLS.can_learn(*arguments):
+        HOST_CALLS.teach(taught(operation), *arguments)
+        if HOST_CALLS.rows_vary(*arguments) and (general := for_any_rows(operation, accepted)):
+            HOST_CALLS.teach_any_rows(taught(general), *arguments)
+        ROUTES[ndarray] = HOST_CALLS.call
+    return operation.forward(accepted, None, seed, keep)
 
 
-HOST_CALLS = Memo(_host)
+HOST_CALLS = RowsMemo(_host, INPUTS, PATIENCE)
 
 
 def _device(

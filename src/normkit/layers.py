@@ -14,12 +14,13 @@ from normkit import _dispatch
 from normkit._arrays.gpu import arrays_of
 from normkit._arrays.host import HOST
 from normkit._calls import state as _state
-from normkit._calls.operation import prepare
+from normkit._calls.operation import exposed, prepare
 from normkit._calls.running import advanced_in_place, tracking
 from normkit._calls.saved import Saved
 from normkit._core import checks
 from normkit._core.backend import FLOAT32, FLOAT_NAMES, Array, float_dtype
 from normkit._core.libraries import library_of
+from normkit._core.operands import PLACES
 from normkit._core.options import Axis
 from normkit._core.plan import promoted
 from normkit._dispatch import route
@@ -106,7 +107,7 @@ class Layer(ABC):
         """Pass each of the layer's arrays through `convert`: `cupy.asarray` or `cupy.asnumpy`."""
         if isinstance(convert, type) or not callable(convert):
             raise TypeError(f"convert must be a function such as cupy.asarray, got {convert!r}")
-        arrays = self._present((*_PARAMETERS, *_STATISTICS, "weight_grad", "bias_grad"))
+        arrays = self._present((*_PARAMETERS, *_STATISTICS, "_missed", "weight_grad", "bias_grad"))
         vars(self).update({name: convert(array) for name, array in arrays.items()}, _saved=None)
         return self
 
@@ -279,12 +280,15 @@ class GroupNorm(_OverChannels):
 class _Tracking(_OverChannels):
     """A layer that may keep running statistics."""
 
+    _missed: Array = None  # as in `RUNNING`. State dicts have no key for it.
+
     def _start(self, track: bool, momentum: float | None, unbiased: bool, dtype: Any) -> None:
         self.momentum, self.unbiased = momentum, bool(unbiased)
         dtype = promoted(np.dtype(dtype), FLOAT32)  # a half would round most updates away
         self.running_mean: Array = np.zeros(self.channels, dtype) if track else None
         self.running_var: Array = np.ones(self.channels, dtype) if track else None
         self.num_batches_tracked: Array = np.zeros((), np.int64) if track else None
+        self._missed = np.zeros(self.channels, np.int64) if track and momentum is None else None
 
     @property
     def momentum(self) -> float | None:
@@ -299,6 +303,20 @@ class _Tracking(_OverChannels):
         if self.running_mean is not None:
             _state.check_targets(self._present(_STATISTICS))
             self.running_mean[...], self.running_var[...], self.num_batches_tracked[...] = 0, 1, 0
+            self._missed = None
+
+    def load_state_dict(self, state: Mapping[str, Any], prefix: str = "") -> None:
+        super().load_state_dict(state, prefix)
+        self._missed = None
+
+    def _running(self) -> tuple[Array, ...]:
+        """The `RUNNING` arrays."""
+        mean, var, batches = self.running_mean, self.running_var, self.num_batches_tracked
+        if self._momentum is not None:
+            return mean, var, batches, None
+        if type(self._missed) is not type(mean) or self._missed.shape != mean.shape:
+            self._missed = running.untouched(mean, var) * batches
+        return mean, var, batches, self._missed
 
     def _forward(self, x: Array, mask: Array | None) -> tuple[Array, Saved]:
         mean, var = self.running_mean, self.running_var
@@ -308,37 +326,40 @@ class _Tracking(_OverChannels):
             return result
         _, saved = result = self._normalize(self._name, 1, x, mask)
         if mean is not None and not advanced_in_place(
-            saved, mean, var, self.num_batches_tracked, self._momentum, self.unbiased
+            saved, self._running(), self._momentum, self.unbiased
         ):
             self._track(saved)
         return result
 
     def _tracked_on_gpu(self, x: Array, mask: Array | None) -> Any:
-        state = self.running_mean, self.running_var, self.num_batches_tracked
         if library_of(type(x)) != "CUDA" or self.running_mean is None or self.backend == "cpu":
             return None
         options, inputs = (
             (self._name, self.channel_axis, self.eps),
             (x, self.weight, self.bias, mask),
         )
-        operation, inputs = prepare(arrays_of(x), options, inputs)
+        (operation, inputs), state = prepare(arrays_of(x), options, inputs), self._running()
         program = tracking(operation, state, self._momentum, self.unbiased)
-        return program and program(inputs, state)
+        result = program and program(inputs, state)
+        if result is None or inputs[PLACES.mask] is mask:
+            return result
+        return exposed(operation.arrays, mask, result, True)
 
     def _track(self, saved: Saved) -> None:
-        state = self.running_mean, self.running_var, self.num_batches_tracked
+        mean, var, batches, missed = state = self._running()
         _state.check_targets(self._present(_STATISTICS))
         moments, unbiased = saved.moments, self.unbiased
         if moments.mean.ndim > 1:  # instance norm's
             moments, unbiased = running.over_examples(moments, unbiased), False
-        updated = running.advance(*state, moments, self._momentum, unbiased)
+        updated = running.advance(mean, var, batches, moments, self._momentum, unbiased, missed)
         if any(NAMESPACES[type(value)].traced(value) for value in updated):
             raise TypeError(
                 f"{self!r} cannot update its running statistics inside a JAX transformation such "
                 "as jit: use the _forward function and update_running, or call eval() first"
             )
         for array, value in zip(state, updated, strict=True):
-            array[...] = value
+            if array is not None:
+                array[...] = value
 
 
 class BatchNorm(_Tracking):

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+import numpy as np
+
 from normkit._core import checks
 from normkit._core.backend import Array
 from normkit._core.options import Axis
 from normkit._dispatch import ROUTES, route
-from normkit._math.moments import Moments
-from normkit._math.namespace import NAMESPACES, NUMPY
-from normkit._math.running import advance
+from normkit._math.moments import Moments, unpack
+from normkit._math.namespace import NAMESPACES, NUMPY, common
+from normkit._math.running import advance, untouched
 from normkit.functional import Backend
 
 
@@ -51,7 +55,8 @@ def update_running(
             `1 - momentum` by this name. None weights all batches equally, and needs `batches`.
         unbiased: Scale the batch's variance by `count / (count - 1)`, as PyTorch does. ONNX, Flax
             and Keras do not.
-        batches: With `momentum=None`, how many batches came before this one.
+        batches: With `momentum=None`, how many batches came before this one: a number, or one
+            for each channel. A channel that has had none is told by its mean, which becomes -0.
 
     Returns:
         `(mean, var)`, each in its argument's dtype and library, and on its device.
@@ -63,11 +68,33 @@ def update_running(
     elif batches is None:
         raise TypeError("momentum=None needs batches, the number of batches before this one")
     elif NAMESPACES[type(batches)] is NUMPY:
-        earlier = checks.integer("batches", batches)
-        if earlier < 0:
-            raise ValueError(f"batches must not be negative, got {earlier}")
-        momentum, batches = 1 / (earlier + 1), None
+        for count in np.ravel(batches) if np.ndim(batches) else [batches]:
+            if (earlier := checks.integer("batches", count)) < 0:
+                raise ValueError(f"batches must not be negative, got {earlier}")
     for name, array in (("mean", mean), ("var", var)):
         if array is None:
             raise TypeError(f"{name} is None: expected an array")
-    return advance(mean, var, batches, m, momentum, bool(unbiased))[:2]
+    if momentum is None:
+        return _average(mean, var, batches, m, bool(unbiased))
+    return advance(mean, var, None, m, momentum, bool(unbiased))[:2]
+
+
+def _average(mean: Array, var: Array, batches: Any, m: Moments, unbiased: bool) -> Any:
+    """One count cannot tell which channels have had no batch yet, so these get a mean of -0."""
+    if NAMESPACES[type(batches)] is NUMPY:
+        batches = np.asarray(batches).tolist()  # which any library takes
+    space, (mean, var, batches, _) = common(
+        mean=mean, var=var, batches=batches, m=unpack("m", m)[1].mean
+    )
+    if batches.shape not in ((), mean.shape):
+        shape = tuple(batches.shape)
+        raise ValueError(f"batches has shape {shape}: expected a number, or the shape of mean")
+    xp = space.xp
+    if mean.shape != var.shape:
+        return advance(mean, var, batches, m, None, unbiased)[:2]  # which names the fault
+    fresh = untouched(mean, var) & (xp.signbit(space.wide(mean)) | (batches == 0))
+    earlier = xp.where(fresh, 0, batches)
+    # A channel's first batch replaces whatever it held, unless it is skipped.
+    shifted = advance(mean, var + 1, earlier, m, None, unbiased)[1]
+    mean, var, *_ = advance(mean, var, earlier, m, None, unbiased)
+    return xp.where(fresh & (shifted != var), -abs(mean), mean)[()], var

@@ -3,6 +3,7 @@
 It also runs on older commits, where setup skips a feature they lack with NotImplementedError.
 """
 
+import math
 import sys
 from importlib.util import find_spec
 from pathlib import Path
@@ -97,6 +98,35 @@ class PyTorch(_Calls):
     def setup(self, case, direction):
         require(installed("normkit.torch"))
         super().setup(case, direction)
+
+
+class VariableLengths(_Timed):
+    """One pass over 10,000 different (batch, length) shapes. `torch` is PyTorch's own layer."""
+
+    version = "1"
+    params = (("normkit-torch", "torch"), ("LayerNorm", "BatchNorm1d"))
+    param_names = ("contender", "layer")
+    repeat = 3
+    timeout = 300
+
+    def setup(self, contender, layer):
+        require(installed("normkit.torch"))
+        import torch
+
+        import normkit.torch
+
+        self.layer = getattr(torch.nn if contender == "torch" else normkit.torch, layer)(16)
+        values = torch.randn(16 * 626 * 16)
+        shapes = [
+            (batch, length, 16) if layer == "LayerNorm" else (batch, 16, length)
+            for length in range(2, 627)
+            for batch in range(1, 17)
+        ]
+        self.inputs = [values[: math.prod(shape)].view(shape) for shape in shapes]
+
+    def time_calls(self, contender, layer):
+        for x in self.inputs:
+            self.layer(x)
 
 
 class Jax(_Calls):

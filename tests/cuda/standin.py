@@ -72,6 +72,7 @@ class Driver:
     def __init__(self):
         self.memory = ptx.Memory()
         self.launches = []
+        self.checks = []  # the launches that only look for faults
         self.capability = (9, 0)
         self.blocks = slice(None)  # those of each grid that run
         self._threads = threading.local()
@@ -148,7 +149,10 @@ class Driver:
             executed = function.kernel.launch(
                 self.memory, range(blocks)[self.blocks], threads, shared, parameters
             )
-        self.launches.append(Launched(function.name, function.context, stream, blocks, executed))
+        is_check = function.name.startswith(("normkit_marks", "normkit_expose_mask"))
+        (self.checks if is_check else self.launches).append(
+            Launched(function.name, function.context, stream, blocks, executed)
+        )
         return (OK,)
 
     def cuPointerGetAttribute(self, key, address):
@@ -192,6 +196,7 @@ def _gpu(ordinal, small):
 def installed(small=True):
     """Run normkit on the stand-in. `small` shrinks the blocks, so that small shapes need many."""
     DRIVER.launches.clear()
+    DRIVER.checks.clear()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(driver, "driver", DRIVER)
         patch.setattr(driver, "_initialize", driver._initialize.__wrapped__)

@@ -29,6 +29,7 @@ def test_a_layer_updates_its_statistics_in_the_same_three_launches(
         case = draw(call, mean=100, rng=rng)
         assert_close(arrays.download(layer(arrays.upload(case.x))), on_host(case.x))
         assert len(driver.launches) == 3 * (rng + 1)
+        assert len(driver.checks) == rng + 1  # the marks of its inputs
     assert_close(layer.to(arrays.download).state_dict(), on_host.state_dict())
 
 
@@ -76,7 +77,7 @@ def test_a_torch_batch_norm_takes_three_launches(driver, tensors):
     )
     inputs = tuple(map(tensors.put, (x, *theirs.parameters())))
     buffers = tuple(map(tensors.put, theirs.buffers()))
-    y = tracked_on_gpu(("batch_norm", 1, 1e-5), inputs, Running(*buffers, 0.1))
+    y = tracked_on_gpu(("batch_norm", 1, 1e-5), inputs, Running(*buffers, None, 0.1))
     assert len(driver.launches) == 3
     expected = theirs(x)
     assert_close((y, buffers), (expected, tuple(theirs.buffers())))
@@ -84,8 +85,11 @@ def test_a_torch_batch_norm_takes_three_launches(driver, tensors):
     assert_close(gradients, torch.autograd.grad(expected, (x, *theirs.parameters()), dy))
 
     whole = tensors.put(torch.zeros(3, dtype=torch.int64))
-    assert tracked_on_gpu(("batch_norm", 1, 1e-5), inputs, Running(whole, whole, None, 0.1)) is None
-    assert len(driver.launches) == 6
+    assert (
+        tracked_on_gpu(("batch_norm", 1, 1e-5), inputs, Running(whole, whole, None, None, 0.1))
+        is None
+    )
+    assert (len(driver.launches), len(driver.checks)) == (6, 0)
 
 
 def test_the_operators_cast_nothing_for_a_narrow_x(driver, tensors, monkeypatch):

@@ -41,7 +41,9 @@ def test_work_goes_to_the_arrays_device_and_stream(driver, current):
     driver.cuCtxPushCurrent(current)
     batch_norm_on(arrays, draw(call("batch", 9, 3)))
     assert driver.cuCtxPopCurrent()[1] == current
-    assert {(each.context, each.stream) for each in driver.launches} == {(101, 0x77)}
+    assert {(each.context, each.stream) for each in driver.launches + driver.checks} == {
+        (101, 0x77)
+    }
 
 
 def test_staging_uses_the_current_device(driver):

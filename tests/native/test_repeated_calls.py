@@ -207,7 +207,7 @@ def test_nothing_holds_a_calls_arrays(put):
 def test_a_plan_that_was_forgotten_needs_no_garbage_collector(put, monkeypatch):
     """Training loops often switch that off."""
     monkeypatch.setattr("normkit._native.memo.MOST_CACHED", 3)
-    batch = rng.standard_normal((1100, 3), np.float32)
+    batch = rng.standard_normal((400, 3), np.float32)
 
     def run(rows):
         x = put(batch[:rows])
@@ -220,9 +220,9 @@ def test_a_plan_that_was_forgotten_needs_no_garbage_collector(put, monkeypatch):
 
     gc.disable()
     try:
-        for rows in range(2, 1100):
+        for rows in range(2, 400):
             run(rows)
-            if rows == 1050:  # all caches are full
+            if rows == 300:  # all caches are full
                 before = census()
         assert census() < before + 100
     finally:

@@ -111,7 +111,7 @@ def test_bad_batches_spoil_nothing(backend, kind, momentum):
     state = layer.state_dict()
     assert_allclose(state["running_mean"], [momentum or 1, 0], rtol=1e-7)
     assert_allclose(state["running_var"], [1 + (momentum or 1), 1], rtol=1e-7)
-    assert state["num_batches_tracked"] == (momentum is not None)
+    assert state["num_batches_tracked"] == 1
     layer.reset_running_stats()
     assert_same_state(layer, fresh)
 
@@ -124,9 +124,9 @@ def test_an_equal_average_holds_only_real_batches(backend, kind, var_dtype):
     layer.to(backend.put)
     x, spoil = np.float32([[[98, 102], [98, 102]]]), np.float32([[np.inf], [0]])
     for batch, mean, batches in [
-        (x + spoil, [0, 100], 0),
-        (x, [100, 100], 1),
-        (x + 2 + spoil, [100, 101], 2),
+        (x + spoil, [0, 100], 1),
+        (x, [100, 100], 2),
+        (x + 3 + spoil, [100, 101], 3),
     ]:
         layer(backend.put(batch))
         state = layer.state_dict()

@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from normkit._core.arrays import Arrays, Form
+from normkit._core.arrays import Arrays, Form, Marker
 from normkit._core.backend import Array, Kernels, Problem
 from normkit._core.layout import dense, memory_order
 from normkit._cpu.runtime.buffers import allocated
 from normkit._cuda import schedule
-from normkit._cuda.runtime.launch import CudaKernels, Device
+from normkit._cuda.runtime.launch import CudaKernels, Device, marker
 
 
 def size_in_bytes(form: Form) -> int:
@@ -29,6 +29,11 @@ def _copier(device: Device, target: Form, source: Form, validates: bool) -> Any:
     return device.program([schedule.copy(target, source, validates, device.chip)])
 
 
+@lru_cache(maxsize=256)
+def _exposer(device: Device, mask: Form, sizes: tuple[int, ...]) -> Any:
+    return device.program([schedule.expose(mask, sizes, device.chip)])
+
+
 class DeviceArrays(Arrays):
     def __init__(self, device: Device) -> None:
         super().__init__()
@@ -36,6 +41,16 @@ class DeviceArrays(Arrays):
 
     def kernels(self, problem: Problem) -> Kernels:
         return CudaKernels(problem, self.device)
+
+    def marker(self, forms: dict[str, Form], stats: Form) -> Marker:
+        return marker(self.device, self, forms, stats)
+
+    def expose(self, mask: Array, results: list[Array]) -> None:
+        if 0 not in mask.shape:
+            three = [*results, None, None][:3]
+            sizes = tuple(0 if each is None else size_in_bytes(self.form(each)) for each in three)
+            run = _exposer(self.device, self.form(mask), sizes)
+            run((*self.addresses((mask, *three)), 0), self.stream())
 
     def form(self, array: Array) -> Form:
         return Form(tuple(array.shape), tuple(array.strides), array.dtype)

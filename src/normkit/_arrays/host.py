@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from normkit._core.arrays import Arrays, Form
+from normkit._core.arrays import Arrays, Form, Marker
 from normkit._core.backend import Array, Kernels, Problem
 from normkit._core.libraries import as_numpy
-from normkit._cpu.runtime import buffers
+from normkit._cpu.runtime import buffers, marks
 from normkit._cpu.runtime.kernels import CpuKernels
 from normkit._math.masks import validated
 from normkit._native.memo import key_function
@@ -27,6 +28,9 @@ class HostArrays(Arrays):
     def kernels(self, problem: Problem) -> Kernels:
         return CpuKernels(problem)
 
+    def marker(self, forms: dict[str, Form], stats: Form) -> Marker:
+        return marks.marker(self, forms)
+
     def accept(self, name: str, value: Any) -> Array:
         return as_numpy(name, value)
 
@@ -41,6 +45,9 @@ class HostArrays(Arrays):
 
     def allocator(self, form: Form) -> Callable[[], Array]:
         return buffers.allocator(form.shape, form.dtype, form.strides)
+
+    def any_shape(self, dtype: np.dtype) -> Callable[[tuple[int, ...]], Array]:
+        return partial(buffers.in_c_order, dtype)
 
     def empty(self, form: Form) -> Array:
         return self.allocator(form)()

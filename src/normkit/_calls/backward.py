@@ -6,9 +6,10 @@ import weakref
 from collections.abc import Hashable
 from dataclasses import replace
 from functools import partial
+from operator import attrgetter
 from typing import Any, TypeAlias
 
-from normkit._calls.saved import Gradients
+from normkit._calls.saved import Gradients, Saved
 from normkit._calls.steps import Stage, Steps
 from normkit._core import checks
 from normkit._core.arrays import Arrays
@@ -32,16 +33,17 @@ Wanted: TypeAlias = tuple[str, ...] | None
 
 _TITLES = {name: f"the saved {name}" for name in names(SAVED)} | {"stats": "the saved statistics"}
 _LIKE_X = tuple(each for each in UPSTREAM + SAVED if each.role is Role.DATA)
+_marks_of, _seed_of = attrgetter("marks"), attrgetter("seed")
 _EVERY = names(DIFFERENTIABLE)
 _SAVED_PARAMETERS = names(SAVED, Role.PARAMETER)
 _PARAMETERS = frozenset(names(DIFFERENTIABLE, Role.PARAMETER))
 
 
 class Backward:
-    """`memo.call(wanted, shares, given, seed)` returns `Gradients`.
+    """`memo.call(wanted, shares, marked, given, extra)` returns `Gradients`.
 
     `given` is a tuple in the order of `BackwardInputs`. With `shares`, gradients that are equal may
-    be one array.
+    be one array. `extra` is the seed, or if `marked`, the `Saved` whose marks are to be checked.
     """
 
     def __init__(self, arrays: Arrays, plan: Plan, stage: Stage) -> None:
@@ -50,22 +52,34 @@ class Backward:
         self._programs: dict[Hashable, Compiled] = {}
         self.memo = Memo(partial(Backward._check_and_run, weakref.proxy(self)))
 
-    def _check_and_run(self, wanted: Wanted, shares: bool, given: Any, seed: int) -> Gradients:
+    def _check_and_run(
+        self, wanted: Wanted, shares: bool, marked: bool, given: Any, extra: Any
+    ) -> Gradients:
         # The saved arrays are part of the key, as their owner may have changed their form since.
-        arrays, programs = self._arrays, self._programs
-        program = programs.get((wanted, shares, arrays.fingerprint(given)))
+        arrays, programs, way = self._arrays, self._programs, (wanted, shares, marked)
+        program = programs.get((*way, arrays.fingerprint(given)))
         if program is None:
             given = BackwardInputs(*given)
             upstream = self._plan.upstream(given.dy, given.dtotal)
             given = given._replace(**{n: arrays.accept(n, value) for n, value in upstream.items()})
             forms = arrays.fingerprint(given)
-            program = programs.get((wanted, shares, forms)) or self._program(wanted, shares, given)
-            remember(programs, forms and (wanted, shares, forms), program)
-        self.memo.teach(program, wanted, shares, given, seed)
-        return program(given, seed)
+            program = programs.get((*way, forms)) or self.program(*way, given)
+            remember(programs, forms and (*way, forms), program)
+        self.memo.teach(program, *way, given, extra)
+        return program(given, extra)
 
-    def _program(self, wanted: Wanted, shares: bool, given: Any) -> Compiled:
-        plan, p = self._plan, Steps(self._arrays, self._plan, len(given))
+    def check_unchanged(self, saved: Saved) -> None:
+        given = BackwardInputs(**saved.arrays._asdict())
+        key = self._arrays.fingerprint(given)
+        if (program := self._programs.get(key)) is None:
+            p = Steps(self._arrays, self._plan, len(given))
+            self._staged(p, given, True)
+            remember(self._programs, key, program := p.returning(None))
+        program(given, saved)
+
+    def _staged(self, p: Steps, given: Any, marked: bool) -> tuple[Stage, dict[str, Any]]:
+        """The kernels, and the given arrays as these need them."""
+        p.follow(BackwardInputs(*p.arrays).x)
         forms = BackwardInputs(*(a if a is None else self._arrays.form(a) for a in given))
         stage = self._stage(forms)
         needed = self._needed(forms) | {each.name: stage.form(each) for each in _LIKE_X}
@@ -75,7 +89,18 @@ class Backward:
             else p.converted(array, own, needed.get(name))
             for name, array, own in zip(forms._fields, p.arrays, forms, strict=True)
         }
+        if marked:
+            p.check_marks(p.call(_marks_of, p.extra), BackwardInputs(*p.arrays), forms, buffers)
+        return stage, buffers
 
+    def program(
+        self, wanted: Wanted, shares: bool, marked: bool, given: Any, steps: Any = Steps
+    ) -> Compiled:
+        plan, p = self._plan, steps(self._arrays, self._plan, len(given))
+        stage, buffers = self._staged(p, given, marked)
+        seed = 0
+        if plan.problem.dropout:
+            seed = p.call(_seed_of, p.extra) if marked else p.extra
         made = set(_EVERY if wanted is None else wanted)
         if made & _PARAMETERS:  # kernels sum all of them or none
             made |= _PARAMETERS
@@ -88,7 +113,7 @@ class Backward:
                 buffers[each.gradient.name] = p.new(
                     stage.form(each) if each.role is Role.DATA else form
                 )
-        p.call(stage.kernels.backward, self._arrays, BackwardBuffers(**buffers), p.extra)
+        p.launch(stage.kernels, "backward", BackwardBuffers(**buffers), seed)
 
         gradients: dict[str, Any] = {}
         for each in DIFFERENTIABLE:

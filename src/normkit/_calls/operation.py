@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
 from operator import add
 from typing import Any
 
@@ -20,7 +19,7 @@ from normkit._core.operands import INPUTS, ForwardBuffers, Inputs, SavedArrays
 from normkit._core.options import Options
 from normkit._core.plan import Plan, make_plan
 from normkit._math.moments import FIELDS, Moments
-from normkit._native.memo import MOST_CACHED, key_function, remember
+from normkit._native.memo import Cache, key_function, remember
 from normkit._native.program import Compiled, Program
 
 
@@ -54,13 +53,38 @@ def prepare(arrays: Arrays, options: tuple[Any, ...], inputs: Any) -> tuple[Oper
 def run(
     arrays: Arrays, options: tuple[Any, ...], inputs: Any, out: Any, seed: Any, keep: bool
 ) -> Any:
-    operation, inputs = prepare(arrays, options, inputs)
-    return operation.forward(inputs, out, seed, keep)
+    operation, accepted = prepare(arrays, options, inputs)
+    if accepted is inputs or arrays.gpu is None or accepted.mask is (mask := Inputs(*inputs).mask):
+        return operation.forward(accepted, out, seed, keep)
+    target = None if out is None else operation.outs.target(out, accepted, keep)[0]
+    returned = exposed(arrays, mask, operation.forward(accepted, None, seed, keep), keep)
+    if target is None:
+        return returned
+    result = returned[0] if keep else returned
+    y, *total = result if isinstance(result, tuple) else (result,)
+    arrays.copy(target, y)
+    result = (out, *total) if total else out
+    return (result, returned[1]) if keep else result
 
 
-@lru_cache(MOST_CACHED)
+def exposed(arrays: Arrays, mask: Array, returned: Any, keep: bool) -> Any:
+    """What a call on a GPU returned. It becomes NaN if its numeric mask is not all 0 and 1."""
+    saved: Any
+    result, saved = returned if keep else (returned, None)
+    if isinstance(result, Moments):
+        arrays.expose(mask, [result.mean, result.var])
+    else:
+        y = result[0] if isinstance(result, tuple) else result
+        arrays.expose(mask, [y, saved.arrays.stats, saved.fields] if keep else [y])
+    return returned
+
+
 def validating(arrays: Arrays, program: Compiled) -> Compiled:
     """The program, for inputs whose mask is numeric."""
+    return _VALIDATING[arrays, program]
+
+
+def _validating(arrays: Arrays, program: Compiled) -> Compiled:
     p = Program(len(INPUTS))
     inputs = Inputs(*p.arrays)
     inputs = inputs._replace(mask=p.call(arrays.valid, inputs.mask))
@@ -73,11 +97,13 @@ class Operation:
     It holds nothing that refers back to it, so that it dies without the garbage collector.
     """
 
+    _steps = Steps
+
     def __init__(self, arrays: Arrays, plan: Plan) -> None:
         self.arrays, self.plan = arrays, plan
         self._stage = Stage(arrays, plan.problem, plan)
-        self._backward = Backward(arrays, plan, self._stage)
-        self.gradients = self._backward.memo
+        self.backward_pass = Backward(arrays, plan, self._stage)
+        self.gradients = self.backward_pass.memo
         self.outs = Outs(arrays, plan)
         self._new_count: Any = None
 
@@ -85,29 +111,47 @@ class Operation:
         return Operation, (self.arrays, self.plan)
 
     def forward(
-        self, inputs: tuple[Array, ...], out: Array = None, seed: Any = None, keep: bool = False
+        self,
+        inputs: tuple[Array, ...],
+        out: Array = None,
+        seed: Any = None,
+        keep: bool = False,
+        marked: bool = False,
     ) -> Any:
         """y, (y, total) for a fused add, or `Moments`. With `keep`, that result and a `Saved`."""
         if out is None:
-            return self.program(keep, seed is not None)(inputs, seed)
+            return _PROGRAMS[self, keep, seed is not None, None, None, marked](inputs, seed)
         target, usable = self.outs.target(out, inputs, keep)
-        return self.program(keep, seed is not None, usable)((target, out, *inputs), seed)
+        return self.program(keep, seed is not None, usable, None, marked)(
+            (target, out, *inputs), seed
+        )
 
-    @lru_cache(MOST_CACHED)  # noqa: B019
     def program(
-        self, keep: bool, seeded: bool, usable: bool | None = None, rule: Rule | None = None
+        self,
+        keep: bool,
+        seeded: bool,
+        usable: bool | None = None,
+        rule: Rule | None = None,
+        marked: bool = False,
     ) -> Compiled:
         """`forward`, as a function of the inputs and the seed.
 
         Unless `usable` is None, what `Outs.target` gave and `out` itself precede the inputs. With
         a `rule`, which is for batch norm on a GPU, the `RUNNING` arrays take the seed's place.
+        `marked` asks for marks even though the library counts changes.
         """
+        return _PROGRAMS[self, keep, seeded, usable, rule, marked]
+
+    def _program(
+        self, keep: bool, seeded: bool, usable: bool | None, rule: Rule | None, marked: bool
+    ) -> Compiled:
         plan, stage = self.plan, self._stage
         if not plan.options.norm.normalizes:
             return self._moments_program()
-        p = Steps(self.arrays, plan, len(INPUTS) + 2 * (usable is not None))
+        p = self._steps(self.arrays, plan, len(INPUTS) + 2 * (usable is not None))
         target, out, *given = (None, None, *p.arrays) if usable is None else p.arrays
         inputs = Inputs(*given)
+        p.follow(inputs.x)
         if seeded:
             seed = p.call(checks.seed, p.extra)
         else:
@@ -117,9 +161,10 @@ class Operation:
         stats, fields = (p.new(form) if keep else None for form in (plan.stats, plan.moments))
         buffers = ForwardBuffers(*p.staged(inputs), y=y, total=total, stats=stats, moments=fields)
         if rule is None:
-            p.call(stage.kernels.forward, self.arrays, buffers, seed)
+            p.launch(stage.kernels, "forward", buffers, seed)
         else:
             p.call(stage.kernels.tracking(rule), self.arrays, p.call(add, buffers, p.extra), seed)
+        marks = p.marks(buffers, total) if keep and (marked or self.arrays.needs_marks) else None
 
         if usable is False:
             p.call(self.arrays.copy, target, y)
@@ -131,7 +176,9 @@ class Operation:
         kept = SavedArrays(*saved_inputs_of(inputs), stats)
         if total is not None:
             kept = kept._replace(x=total)
-        saved = p.instance(Saved, operation=self, arrays=kept, fields=fields, seed=seed)
+        saved = p.instance(
+            Saved, operation=self, arrays=kept, fields=fields, seed=seed, marks=marks
+        )
         return p.returning((result, saved))
 
     def _moments_program(self) -> Compiled:
@@ -152,7 +199,12 @@ class Operation:
         wanted: Wanted = None,
     ) -> Gradients:
         """`saved` are the `SavedArrays`."""
-        return self.gradients.call(wanted, False, (dy, dtotal, means, *saved), seed)
+        return self.gradients.call(wanted, False, False, (dy, dtotal, means, *saved), seed)
+
+    def check_unchanged(self, saved: Saved) -> None:
+        """What `Saved.backward` does first, for all else that reads the saved arrays."""
+        if saved.marks is not None:
+            self.backward_pass.check_unchanged(saved)
 
     def measure(self, x: Array, mask: Array) -> Moments:
         """The moments behind this plan's statistics, by a pass of their own."""
@@ -174,3 +226,8 @@ class Operation:
         if 0 not in whole.shape:
             self.arrays.copy(whole, count)
         return Moments(**rows)
+
+
+# A program refers to its operation, which therefore cannot hold it.
+_PROGRAMS = Cache(lambda key: Operation._program(*key))
+_VALIDATING = Cache(lambda key: _validating(*key))

@@ -18,7 +18,7 @@ from normkit._native.memo import Memo, remember
 from normkit._native.program import Compiled
 
 
-def _fit(fields: Form, mean: Form, var: Form, batches: Form | None) -> bool:
+def _fit(fields: Form, mean: Form, var: Form, batches: Form | None, missed: Form | None) -> bool:
     statistic = dense(fields.shape[-1:], mean.dtype)
     counter: Any = batches and dense(batches.shape, np.dtype(np.int64))
     return (
@@ -27,6 +27,7 @@ def _fit(fields: Form, mean: Form, var: Form, batches: Form | None) -> bool:
         and fits(fields, dense(fields.shape, FLOAT64))
         and all(each.shape == statistic.shape and fits(each, statistic) for each in (mean, var))
         and (batches is None or (math.prod(batches.shape) == 1 and fits(batches, counter)))
+        and (missed is None or missed == dense(statistic.shape, np.dtype(np.int64)))
     )
 
 
@@ -38,11 +39,11 @@ def updater(
     The buffers are the fields of batch or instance norm's moments, and then `RUNNING`.
     """
     forms: list[Any] = [None if buffer is None else arrays.form(buffer) for buffer in buffers]
-    (fields, mean, _, batches), gpu = forms, arrays.gpu
+    (fields, mean, _, batches, missed), gpu = forms, arrays.gpu
     if not _fit(*forms):
         return None
     if gpu is None:
-        if mean.dtype not in (FLOAT32, FLOAT64):
+        if mean.dtype not in (FLOAT32, FLOAT64) or (cumulative and missed is None):
             return None
         return cpu_program(mean.dtype, fields.shape, unbiased, cumulative, batches is not None)
     if len(fields.shape) > 2:
@@ -85,15 +86,16 @@ def tracking(
 
 
 def advanced_in_place(
-    saved: Any, mean: Array, var: Array, batches: Array, momentum: float | None, unbiased: bool
+    saved: Any, running: tuple[Array, ...], momentum: float | None, unbiased: bool
 ) -> bool:
     """`running.advance` as one kernel on a layer's NumPy arrays, if these allow it."""
-    buffers = getattr(saved, "fields", None), mean, var, batches
-    return type(mean) is np.ndarray and _ON_HOST.call(unbiased, buffers, momentum)
+    buffers = (getattr(saved, "fields", None),) + running  # noqa: RUF005  (unpacking is slower)
+    return type(running[0]) is np.ndarray and _ON_HOST.call(unbiased, buffers, momentum)
 
 
 def _advanced_on_host(unbiased: bool, buffers: tuple[Any, ...], momentum: float | None) -> bool:
-    if not all(type(buffer) is np.ndarray and HOST.writable(buffer) for buffer in buffers):
+    needed = buffers if momentum is None else buffers[:-1]
+    if not all(type(buffer) is np.ndarray and HOST.writable(buffer) for buffer in needed):
         return False
     if (program := updater(HOST, buffers, unbiased, momentum is None)) is None:
         return False

@@ -24,18 +24,22 @@ class Gradients(NamedTuple):
 class Saved:
     """What `backward` needs: references to the inputs, and a few numbers for each statistic.
 
-    Do not change the inputs in place before calling `backward`.
+    Do not change the inputs in place before calling `backward`. It compares a sample of each, and
+    after a change raises an error, or on a GPU gives NaN.
     """
 
-    __slots__ = ("arrays", "fields", "operation", "seed")  # a forward program fills them
+    __slots__ = ("arrays", "fields", "marks", "operation", "seed")  # a forward program fills them
     arrays: Any  # `SavedArrays`. After a fused add, their x is the total.
     fields: Array  # of the moments, or None
+    marks: Any  # from `Marker.take`, or None
     operation: Any
     seed: int
 
     def backward(self, dy: Any, dtotal: Any) -> Gradients:
         given = (dy, dtotal, None) + self.arrays  # noqa: RUF005  (unpacking builds a list first)
-        return self.operation.gradients.call(None, False, given, self.seed)
+        if self.marks is None:
+            return self.operation.gradients.call(None, False, False, given, self.seed)
+        return self.operation.gradients.call(None, False, True, given, self)
 
     @property
     def moments(self) -> Moments:
@@ -44,5 +48,6 @@ class Saved:
         Batch and instance norm have them at hand. The other norms compute them when asked.
         """
         if self.fields is None:
+            self.operation.check_unchanged(self)
             return self.operation.measure(self.arrays.x, self.arrays.mask)
         return self.operation.unpack_moments(self.fields)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+from operator import floordiv
 from typing import Any
 
-from normkit._core.arrays import Arrays, Form
+from normkit._core.arrays import Arrays, Form, Marker
 from normkit._core.backend import Array, Problem
 from normkit._core.layout import dense, fits
-from normkit._core.operands import GRADIENTS, INPUTS, Inputs, Operand, Role, names
+from normkit._core.operands import GRADIENTS, INPUTS, MARKED, Inputs, Operand, Role, names
 from normkit._core.plan import Plan
 from normkit._native.program import Program
 
@@ -22,6 +23,12 @@ class Steps(Program):
 
     def new(self, form: Form | None) -> Any:
         return form and self.call(self._library.allocator(form))
+
+    def follow(self, x: Any) -> None:
+        """Comes before all other steps. It is for programs that take sizes from x."""
+
+    def launch(self, kernels: Any, direction: str, buffers: Any, seed: Any) -> None:
+        self.call(getattr(kernels, direction), self._library, buffers, seed)
 
     def staged(self, inputs: Any) -> Any:
         """The `Inputs` as kernels need them."""
@@ -47,11 +54,59 @@ class Steps(Program):
             return array
         return self._copy(array, form)
 
+    def marks(self, staged: Any, total: Any) -> Any:
+        """Of what backward will read, as forward's kernels saw it."""
+        if not (forms := self._marked_forms()):
+            return None
+        saved = staged if total is None else staged._replace(x=total)
+        return self.call(self._marker(forms).take, *(getattr(saved, name) for name in forms))
+
+    def check_marks(self, marks: Any, given: Any, own: Any, buffers: dict[str, Any]) -> None:
+        """`given` have the forms `own`, and `buffers` are what backward's kernels get."""
+        if not (forms := self._marked_forms()):
+            return
+        arrays = [
+            buffers[name]
+            if name == "mask"
+            else self.converted(getattr(given, name), getattr(own, name), form)
+            for name, form in forms.items()
+        ]
+        self.call(self._marker(forms).check, marks, buffers["stats"], *arrays)
+
+    def _marked_forms(self) -> dict[str, Form]:
+        plan = self._plan
+        forms = plan.forms._replace(x=plan.forms.residual or plan.forms.x)._asdict()
+        marked = {name: forms[name] for name in names(MARKED) if forms[name] is not None}
+        return {} if 0 in plan.y.shape else marked
+
+    def _marker(self, forms: dict[str, Form]) -> Marker:
+        titles = {"x": "total"} if self._plan.problem.add else {}
+        titled = {titles.get(name, name): form for name, form in forms.items()}
+        return self._library.marker(titled, self._plan.stats)
+
     def _copy(self, array: Any, form: Any) -> Any:
         copy = self.new(form)
         if 0 not in self._plan.y.shape:
             self.call(self._library.copy, copy, array)
         return copy
+
+
+class AnyRowsSteps(Steps):
+    """The plan is an example. Sizes but the last are those of the x that the program gets."""
+
+    def follow(self, x: Any) -> None:
+        self._shape = self.call(getattr, x, "shape")
+        self._rows = self.call(floordiv, self.call(math.prod, self._shape), self._plan.y.shape[-1])
+
+    def launch(self, kernels: Any, direction: str, buffers: Any, seed: Any) -> None:
+        launcher = self.call(kernels.by_rows(direction).__getitem__, self._rows)
+        self.call(launcher, self._library, buffers, seed, self._rows)
+
+    def new(self, form: Form | None) -> Any:
+        if form is None or len(form.shape) == 1:
+            return super().new(form)
+        shape = (form.shape[0], self._rows) if form is self._plan.stats else self._shape
+        return self.call(self._library.any_shape(form.dtype), shape)
 
 
 class Stage:

@@ -22,10 +22,19 @@ class Form(NamedTuple):
     plain: bool = True  # False if kernels cannot read it in place: byte-swapped or unaligned
 
 
+class Marker(NamedTuple):
+    """Notices whether dense arrays change between a forward and a backward pass."""
+
+    take: Callable[..., Any]  # (*arrays) -> marks
+    # (marks, stats, *arrays). After a change it raises, or on a GPU fills `stats` with NaN.
+    check: Callable[..., None]
+
+
 class Arrays(ABC):
     """One instance serves one library on one device, and lives as long as the process."""
 
     gpu: int | None = None  # the device's ordinal
+    needs_marks = True  # False if arrays cannot change, or the library counts their changes
     draw_seed: Callable[[], Any] = staticmethod(partial(secrets.randbits, 64))
 
     def __init__(self) -> None:
@@ -34,6 +43,10 @@ class Arrays(ABC):
     @abstractmethod
     def kernels(self, problem: Problem) -> Kernels:
         """The kernels of the back end that runs on this device."""
+
+    def marker(self, forms: dict[str, Form], stats: Form) -> Marker:
+        """For arrays with these titles and forms, of which x is the first."""
+        raise NotImplementedError
 
     @abstractmethod
     def accept(self, name: str, value: Any) -> Array:
@@ -65,9 +78,17 @@ class Arrays(ABC):
     def addresses(self, buffers: tuple[Array, ...]) -> tuple[Any, ...]:
         """Each buffer's address, and 0 for None."""
 
+    def expose(self, mask: Array, results: list[Array]) -> None:
+        """Where `valid` could not raise for a value but 0 and 1, fill dense results with NaN."""
+        return
+
     def allocator(self, form: Form) -> Callable[[], Array]:
         """`empty` for one form, with whatever can be worked out beforehand."""
         return partial(self.empty, form)
+
+    def any_shape(self, dtype: np.dtype) -> Callable[[tuple[int, ...]], Array]:
+        """`empty` in C order, for shapes that are not known beforehand. Only on the CPU."""
+        raise NotImplementedError
 
     def zeros(self, form: Form) -> Array:
         array = self.empty(form)

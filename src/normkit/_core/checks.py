@@ -75,10 +75,14 @@ def groups(value: Any, channels: int) -> int:
     return count
 
 
-@lru_cache(maxsize=256)  # a dtype takes microseconds to tell its name
+@lru_cache(maxsize=256)  # a dtype takes microseconds to tell it
+def name_of(dtype: np.dtype) -> str:
+    return dtype.name
+
+
 def floating(name: str, dtype: np.dtype) -> np.dtype:
     """The float dtype that an array counts as."""
-    if dtype.name in FLOAT_NAMES:
+    if name_of(dtype) in FLOAT_NAMES:
         return dtype
     if dtype.kind in "biu":
         return FLOAT64

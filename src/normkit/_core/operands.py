@@ -78,17 +78,21 @@ UPSTREAM = (
 )
 # After a fused add, the saved x is the total.
 SAVED = tuple(each._replace(on_branch=False) for each in INPUTS + RESULTS if each.saved)
+# The caller's arrays among them, which may be changed before backward reads them.
+MARKED = tuple(each for each in INPUTS if each.saved)
 DIFFERENTIABLE = tuple(each for each in INPUTS if each.differentiable)
 # The inputs whose values the gradients depend on. Kernels find given statistics in `stats`.
 TAPED = tuple(each for each in INPUTS if each.saved or each.role is Role.STATISTIC)
 # Each is None when not wanted; dx only with given statistics.
 GRADIENTS = tuple(each.gradient for each in DIFFERENTIABLE)
 
-# What a layer's running statistics consist of. The counter may be None.
+# What a layer's running statistics consist of. The counters may be None.
 RUNNING = (
     Operand("running_mean", Role.PARAMETER, "running"),
     Operand("running_var", Role.PARAMETER, "running"),
     Operand("batches", Role.STATISTIC, np.dtype(np.int64)),
+    # Only with momentum=None: how many of the counted batches each channel was left out of.
+    Operand("missed", Role.PARAMETER, np.dtype(np.int64)),
 )
 
 FORWARD = INPUTS + RESULTS

@@ -25,6 +25,7 @@ from normkit._jax.primitives import (
     Named,
     saved_arrays,
 )
+from normkit._math.masks import exposed
 from normkit._math.moments import FIELDS, Moments
 
 jax.tree_util.register_dataclass(Moments)
@@ -122,7 +123,10 @@ def _forward(options: Options, keep: bool, given: Named) -> Any:
     given = jax.tree.map(_gathered, given)
     arrays = {name: _floating(a) for name, a in given.items() if name not in ("mask", "seed")}
     if "mask" in given:
-        arrays["mask"] = given["mask"] == jnp.ones((), given["mask"].dtype)
+        arrays["mask"] = given["mask"].astype(bool)
+        if given["mask"].dtype != bool:
+            added = "residual" if "residual" in arrays else "x"  # dropout may drop all of x
+            arrays[added] = exposed(jnp, arrays[added], given["mask"])
     plan = Call.of(options, arrays, wide).plan
     if "mask" in given:
         arrays["mask"] = arrays["mask"].reshape(plan.mask_shape)

@@ -42,6 +42,8 @@ class _Slot:
 
 
 class _Slots(Arrays):
+    needs_marks = False
+
     def __init__(self, seed: Any) -> None:
         super().__init__()
         self._seed = _Slot.of(seed)

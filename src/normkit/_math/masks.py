@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
+from typing import Any
 
 from normkit._core.backend import Array
 
@@ -20,3 +22,14 @@ def validated(mask: Array, alike: Callable[[Array, Array], bool]) -> Array:
             "and 0 for the others"
         )
     return valid
+
+
+def exposed(xp: Any, values: Array, mask: Array) -> Array:
+    """For a mask whose values cannot raise an error: the floats, or NaN if `validated` would raise.
+
+    Their derivatives are NaN then too. Otherwise no bit changes, even where subnormals are flushed.
+    """
+    fine = ((mask == 0) | (mask == 1)).all()
+    return xp.where(
+        fine, values, values * xp.where(fine, xp.ones_like(fine, dtype=values.dtype), math.nan)
+    )

@@ -1,6 +1,6 @@
 """The rule for running statistics.
 
-Its three steps use operators only, so both back ends compile them as they stand. `advance` takes
+Its two steps use operators only, so both back ends compile them as they stand. `advance` takes
 them on any library's arrays.
 """
 
@@ -23,28 +23,30 @@ def estimate(count: Any, var: Any, unbiased: Any) -> tuple[Any, Any]:
 def blend(old: Any, new: Any, momentum: Any, largest: float) -> tuple[Any, Any]:
     """A running statistic's next value, and whether that is finite in the statistic's dtype.
 
-    A channel is updated if it had enough values and both its mean and its variance fit. If it had
-    enough and is not updated, it is spoilt.
+    A channel is updated if it had enough values and both its mean and its variance fit.
     """
     value = (1 - momentum) * old + momentum * new
     return value, abs(value) <= largest
 
 
-def is_counted(any_updated: Any, any_spoilt: Any, starts_average: Any) -> Any:
-    """Whether the batch counter moves on.
-
-    A cumulative average does not start while a channel is spoilt, or that channel would average
-    its initial values in as a batch.
-    """
-    return any_updated & ~(any_spoilt & starts_average)
+def untouched(mean: Any, var: Any) -> Any:
+    """Which channels still have their initial values, for where their counts are not known."""
+    return (mean == 0) & (var == 1)
 
 
 def advance(
-    mean: Array, var: Array, batches: Array, moments: Moments, momentum: Any, unbiased: bool
-) -> tuple[Array, Array, Array]:
-    """The next running mean, variance and batch counter. The counter may be None.
+    mean: Array,
+    var: Array,
+    batches: Array,
+    moments: Moments,
+    momentum: Any,
+    unbiased: bool,
+    missed: Array = None,
+) -> tuple[Array, Array, Array, Array]:
+    """The next running mean, variance, batch counter and `missed`. The last two may be None.
 
-    `momentum=None` weights all batches equally. Nothing here waits for a device.
+    `momentum=None` weights equally all batches that a channel has not `missed`. Nothing here waits
+    for a device.
     """
     _, batch = unpack("m", moments)
     space, (mean, var, batches, count, new_mean, new_var) = common(
@@ -55,9 +57,10 @@ def advance(
             shape, expected = tuple(array.shape), tuple(new_mean.shape)
             raise ValueError(f"{name} has shape {shape}: expected {expected}, that of the moments")
     mean_dtype, var_dtype = space.result_dtype("mean", mean), space.result_dtype("var", var)
-    cumulative = momentum is None
-    if cumulative:
-        momentum = 1 / (space.wide(batches) + 1)
+    if missed is not None:
+        missed = space.xp.where((missed >= 0) & (missed <= batches), missed, 0)  # as after a reset
+    if momentum is None:
+        momentum = 1 / (space.wide(batches if missed is None else batches - missed) + 1)
 
     with np.errstate(all="ignore"):
         mean, var = space.wide(mean), space.wide(var)
@@ -66,12 +69,11 @@ def advance(
         new_var, var_fits = blend(var, new_var, momentum, space.largest(var_dtype))
     updated = enough & mean_fits & var_fits
     counted = updated.any()
-    if cumulative:
-        counted = is_counted(counted, (enough & ~updated).any(), batches == 0)
     return (
         space.cast(space.xp.where(updated, new_mean, mean), mean_dtype),
         space.cast(space.xp.where(updated, new_var, var), var_dtype),
         None if batches is None else batches + counted,
+        None if missed is None else missed + (counted & ~updated),
     )
 
 

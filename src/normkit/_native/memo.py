@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+import random
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache
 from typing import Any
 
+from normkit._core.operands import Operand, Role
 from normkit._cpu.simd.vector import (
     I8,
     I32,
@@ -15,9 +17,11 @@ from normkit._cpu.simd.vector import (
     Value,
     builder,
     constant,
+    either,
     loop,
     repeat,
     when,
+    where,
 )
 from normkit._cpu.simd.words import read, stack
 from normkit._native import shortcut
@@ -34,7 +38,10 @@ from normkit._native.objects import (
 from normkit._native.program import Compiled
 from normkit._native.views import View, plain_form
 
-MOST_CACHED = 1024  # a plan and its kernels' settings take about 10 KB
+MOST_CACHED = 12288  # a plan and its kernels' settings take about 20 KB
+_EVICTED = 32  # a full cache forgets one entry in this many
+_chance = random.Random(0)
+_VARIED = 16  # calls that differ only in their rows, after which more are expected
 _MOST_OPTIONS = 96  # with the items of tuples
 _MOST_ARRAYS = 63
 _MOST_BYTES = 4096
@@ -43,11 +50,28 @@ _KINDS = *_CONSTANTS, int, str, float, *NUMPY_NUMBERS, tuple
 
 
 def remember(cache: dict[Any, Any], key: Hashable | None, value: Any) -> None:
-    """A key of None stands for what has none."""
+    """A key of None stands for what has none.
+
+    What goes is chosen by chance. By age, a loop over too many shapes would never find one.
+    """
     if key is not None:
         if len(cache) >= MOST_CACHED:
-            cache.clear()
+            keys = list(cache)
+            kept = min(len(keys), MOST_CACHED - MOST_CACHED // _EVICTED - 1)
+            for old in _chance.sample(keys, len(keys) - kept):
+                cache.pop(old, None)
         cache[key] = value
+
+
+class Cache(dict[Any, Any]):
+    """`cache[key]` is `make(key)`, remembered."""
+
+    def __init__(self, make: Callable[[Any], Any]) -> None:
+        self._make = make
+
+    def __missing__(self, key: Any) -> Any:
+        remember(self, key, value := self._make(key))
+        return value
 
 
 class Memo:
@@ -61,6 +85,9 @@ class Memo:
         self.programs: dict[bytes, Compiled] = {}
         self.call = self._otherwise = otherwise  # nothing is compiled until there is use for it
 
+    def can_learn(self, *arguments: Any) -> bool:
+        return shortcut.is_on() and key_function()(*arguments) is not None
+
     def teach(self, program: Compiled, *arguments: Any) -> None:
         if not shortcut.is_on():
             return
@@ -68,6 +95,56 @@ class Memo:
         remember(self.programs, key(*arguments), program)
         if self.call is self._otherwise:
             self.call = _recall(key=key, programs=self.programs, otherwise=self._otherwise)
+
+
+class RowsMemo(Memo):
+    """It can also be taught a program for any number of rows. `operands` describe the arrays.
+
+    Such a program is a little slower. So with a `patience`, one in that many of its calls still
+    goes to `otherwise`, which sooner or later teaches each frequent shape a program of its own.
+    """
+
+    def __init__(
+        self, otherwise: Callable[..., Any], operands: Sequence[Operand], patience: int = 0
+    ) -> None:
+        super().__init__(otherwise)
+        self._operands, self._patience = operands, patience
+        self._misses: dict[Hashable, int] = {}
+        self._rows_key: Any = None
+        self._recalls_rows = False
+
+    def rows_vary(self, *arguments: Any) -> bool:
+        """Whether a program for any rows would have served many calls like this one."""
+        if (key := self.rows_key(*arguments)) is None or key in self.programs:
+            return False
+        remember(self._misses, key, misses := self._misses.get(key, 0) + 1)
+        return misses >= _VARIED
+
+    def rows_key(self, *arguments: Any) -> Hashable | None:
+        """It leaves out all of x's sizes but the last. None unless the rows are in C order."""
+        if not shortcut.is_on():
+            return None
+        if self._rows_key is None:
+            roles = [each.role for each in self._operands]
+            self._rows_key = _rows_key(
+                x=[each.name for each in self._operands].index("x"),
+                with_rows=sum(1 << n for n, r in enumerate(roles) if r in (Role.DATA, Role.MASK)),
+                per_row=sum(1 << n for n, r in enumerate(roles) if r is Role.STATISTIC),
+            )
+        return self._rows_key(*arguments)
+
+    def teach_any_rows(self, program: Compiled, *arguments: Any) -> None:
+        remember(self.programs, self.rows_key(*arguments), program)
+        if not self._recalls_rows:
+            self._recalls_rows = True
+            by_rows = _recall_rows(
+                key=self._rows_key,
+                programs=self.programs,
+                otherwise=self._otherwise,
+                patience=self._patience,
+                waited=0,
+            )
+            self.call = _recall(key=key_function(), programs=self.programs, otherwise=by_rows)
 
 
 @cache
@@ -90,12 +167,34 @@ def _plain_key(*arguments: Any) -> Hashable | None:
 
 @builtin(key=object, programs=object, otherwise=object)
 def _recall(self: Any, arguments: Objects) -> PythonObject:
+    return _run(_find(self, arguments), arguments)
+
+
+@builtin(key=object, programs=object, otherwise=object, patience=int, waited=int)
+def _recall_rows(self: Any, arguments: Objects) -> PythonObject:
+    program = _find(self, arguments)
+    with when(self.patience > 0):
+        # A large call has more to gain from a program of its own, and its planning counts less.
+        view = View(arguments.last(2)[0].items[0])
+        self.waited += 1 + (view.size(view.rank) >> 16)
+        with when(self.waited >= self.patience):
+            self.waited = 0
+            program.release()
+            leave(self.otherwise.apply(arguments))
+    return _run(program, arguments)
+
+
+def _find(self: Any, arguments: Objects) -> PythonObject:
     key = self.key.apply(arguments).or_raise()
     program = api("PyObject_GetItem", OBJECT, self.programs, key)
     key.release()
     with when(program.address == 0):
         api("PyErr_Clear", VOID)
         leave(self.otherwise.apply(arguments))
+    return program
+
+
+def _run(program: PythonObject, arguments: Objects) -> PythonObject:
     result = program.apply(arguments.last(2))
     program.release()
     return result
@@ -103,11 +202,12 @@ def _recall(self: Any, arguments: Objects) -> PythonObject:
 
 @builtin()
 def _key(self: Any, arguments: Objects) -> PythonObject:
-    key, last = _Key(), arguments.last(2)
-    key.add_options(Objects(arguments.start, arguments.length - 2))
-    key.add_arrays(last[0].items)
-    key.put(last[1].is_(None).to(I8))
-    return api("PyBytes_FromStringAndSize", OBJECT, key.start, key.end.value - key.start)
+    return _Key().of(arguments)
+
+
+@builtin(x=int, with_rows=int, per_row=int)  # a place among the arrays, and two sets of places
+def _rows_key(self: Any, arguments: Objects) -> PythonObject:
+    return _RowsKey(self, arguments.last(2)[0].items).of(arguments)
 
 
 class _Key:
@@ -116,6 +216,13 @@ class _Key:
     def __init__(self) -> None:
         self.start = stack((_MOST_BYTES + _MOST_ARRAYS + 1) // 8)  # and a byte for each None
         self.end = Cell(self.start)
+
+    def of(self, arguments: Objects) -> PythonObject:
+        last = arguments.last(2)
+        self.add_options(Objects(arguments.start, arguments.length - 2))
+        self.add_arrays(last[0].items)
+        self.put(last[1].is_(None).to(I8))
+        return api("PyBytes_FromStringAndSize", OBJECT, self.start, self.end.value - self.start)
 
     def put(self, value: Value) -> None:
         place = builder().inttoptr(self.end.value.ir, value.kind.as_pointer())
@@ -160,9 +267,9 @@ class _Key:
     def add_arrays(self, arrays: Objects) -> None:
         self._give_up_if(arrays.length > _MOST_ARRAYS)
         for index in loop(0, arrays.length):
-            self._add_array(arrays[index])
+            self._add_array(arrays[index], index)
 
-    def _add_array(self, array: PythonObject) -> None:
+    def _add_array(self, array: PythonObject, place: Value) -> None:
         self.put(array.is_(None).to(I8))
         with when(~array.is_(None)):
             view = View(array, exact=True)
@@ -170,11 +277,59 @@ class _Key:
             self._give_up_if(~view.found | too_long)
             self.put(view.rank.to(I8))
             self.put(view.traits)
-            for axis in loop(0, view.rank):
-                self.put(read(view.shape, axis))
-                self.put(read(view.strides, axis))
+            self._add_axes(view, place)
+
+    def _add_axes(self, view: View, place: Value) -> None:
+        for axis in loop(0, view.rank):
+            self.put(read(view.shape, axis))
+            self.put(read(view.strides, axis))
 
     @staticmethod
     def _give_up_if(condition: Value) -> None:
         with when(condition):
             leave(known(None).owned())
+
+
+class _RowsKey(_Key):
+    """Arrays must have x's rows, and those that do are told by their other sizes alone."""
+
+    def __init__(self, places: Any, arrays: Objects) -> None:
+        super().__init__()
+        self.put(constant(len(_KINDS), I8))  # no other key starts so
+        self._give_up_if(arrays.length <= places.x)
+        self._places, self._x = places, View(arrays[places.x])
+        self._give_up_if(self._x.rank < 2)
+        self._leading = self._x.rank - 1
+        self._rows = self._x.size(self._leading)
+        self._give_up_if(self._rows == 0)
+
+    def _add_axes(self, view: View, place: Value) -> None:
+        per_row = self._places.per_row >> place & 1 != 0
+        for varies in either(per_row | (self._places.with_rows >> place & 1 != 0)):
+            if not varies:
+                super()._add_axes(view, place)
+                continue
+            # The rows are on the first axes, or for statistics on the last one.
+            self._give_up_if(where(per_row, view.rank != 2, view.rank < self._leading))
+            for axis in loop(0, view.rank):
+                size = read(view.shape, axis)
+                for of_rows in either(where(per_row, axis == 1, axis < self._leading)):
+                    if of_rows:
+                        expected = where(per_row, self._rows, read(self._x.shape, axis))
+                        self._give_up_if(size != expected)
+                    else:
+                        self.put(size)
+            self.put(self._step(view))
+
+    def _step(self, view: View) -> Value:
+        """From each element to the next in C order. It must be the same for all."""
+        step, span = Cell(0), Cell(1)
+        for inner in loop(0, view.rank):
+            size, stride = (
+                read(each, view.rank - 1 - inner) for each in (view.shape, view.strides)
+            )
+            with when(size > 1):
+                step.value = where(span.value == 1, stride, step.value)
+                self._give_up_if(stride != step.value * span.value)
+                span.value *= size
+        return step.value

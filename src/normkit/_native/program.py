@@ -35,7 +35,8 @@ class Program:
         self._steps: list[tuple[Any, ...]] = []  # each is a function and its arguments
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        self._steps.append((function, *map(self._argument, arguments)))
+        given = [self._argument(each) if isinstance(each, tuple) else each for each in arguments]
+        self._steps.append((function, *given))
         return _Placeholder(len(self.arrays) + len(self._steps))
 
     def instance(self, kind: Any, **fields: Any) -> Any:
@@ -48,7 +49,8 @@ class Program:
             return partial(_interpret, steps, arrays, result)
         words = array("q")  # for each call: the number of arguments, the function, and those
         for step in steps:
-            words.extend([len(step) - 1, *map(_word, step)])
+            words.append(len(step) - 1)
+            words.extend(map(_word, step))
         kept = steps, result
         return _execute(steps=words.tobytes(), arrays=arrays, result=_word(result), constants=kept)
 

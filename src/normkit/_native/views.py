@@ -23,6 +23,7 @@ from normkit._cpu.simd.vector import (
     constant,
     either,
     emitting,
+    loop,
     when,
 )
 from normkit._cpu.simd.words import Record, read, structure, symbol
@@ -138,6 +139,13 @@ class View:
             field.value for field in self._fields
         )
         self.found = self.traits != 0
+
+    def size(self, axes: Value) -> Value:
+        """The product of the first sizes."""
+        product = Cell(1)
+        for axis in loop(0, axes):
+            product.value *= read(self.shape, axis)
+        return product.value
 
     def _read_numpy(self, array: Value) -> None:
         data, shape, strides = (

@@ -33,6 +33,16 @@ def direct(tensors: tuple[Any, ...]) -> bool:
     return PLAIN.issuperset(map(type, tensors)) and not watched()
 
 
+def unwrapped(tensor: Tensor | None) -> Tensor | None:
+    """One that was kept from inside a `torch.func` transform still has its wrapper."""
+    return tensor if tensor is None else torch._C._functorch.unwrap_if_dead(tensor)
+
+
+def recomputing() -> bool:
+    """Whether this forward call runs inside a backward pass, as a checkpoint's second does."""
+    return torch._C._current_graph_task_id() != -1
+
+
 def in_memory(gradient: Tensor | None) -> bool:
     """Autograd also passes gradients that have no memory of their own: batched or all zero."""
     return gradient is None or (_has_storage(gradient) and not gradient._is_zerotensor())

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cache, lru_cache
+from functools import cache
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 
 from normkit._calls.saved import differentiable_of
 from normkit._core.operands import DIFFERENTIABLE, INPUTS, SAVED, Inputs, SavedArrays, names
-from normkit._native.memo import MOST_CACHED
+from normkit._native.memo import Cache
 from normkit._native.program import Compiled, Program
 from normkit.torch import _formulas
 from normkit.torch._context import PLAIN, in_memory, watched
@@ -51,7 +51,9 @@ class NormkitNorm(torch.autograd.Function):
             return None, *_formulas.backward(operation.plan, tape, seed, dy, dtotal)
         # Autograd takes one tensor as the gradient of two inputs, as it does for `+`.
         wanted, shares = _wanted(ctx.needs_input_grad), True
-        gradients = operation.gradients.call(wanted, shares, (dy, dtotal, None, *saved), seed)
+        gradients = operation.gradients.call(
+            wanted, shares, False, (dy, dtotal, None, *saved), seed
+        )
         return None, *differentiable_of(gradients)
 
 
@@ -74,11 +76,17 @@ _apply = super(torch.autograd.Function, NormkitNorm).apply
 NormkitNorm._backward_cls.apply = NormkitNorm.backward
 
 
-@lru_cache(MOST_CACHED)
 def differentiable(program: Compiled, keep: bool) -> Compiled:
     """A forward program that keeps, under autograd. Only `keep` passes the `Saved` on."""
+    return _DIFFERENTIABLE[program, keep]
+
+
+def _differentiable(program: Compiled, keep: bool) -> Compiled:
     p = Program(len(INPUTS))
     inputs = Inputs(*p.arrays)
     call = p.call(list, (program, inputs, p.extra))
     result = p.call(_apply, call, *differentiable_of(inputs))
     return p.returning((result, p.call(list.pop, call)) if keep else result)
+
+
+_DIFFERENTIABLE = Cache(lambda key: _differentiable(*key))

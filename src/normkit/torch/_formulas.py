@@ -12,6 +12,7 @@ from normkit._core.layout import memory_order
 from normkit._core.operands import DIFFERENTIABLE, Role
 from normkit._core.plan import Plan
 from normkit._math.formulas import Formulas, Standardized
+from normkit._math.masks import exposed
 from normkit._math.moments import fields_of
 from normkit._math.namespace import TorchNamespace
 from normkit.torch._dropout import dropped
@@ -22,6 +23,7 @@ _SPACE = TorchNamespace()
 
 def forward(plan: Plan, inputs: Any, seed: Any, kernel: Any = None) -> tuple[Any, Any]:
     """y and the total of a fused add. `kernel` may take the place of `standardized(...).h`."""
+    inputs = inputs._replace(x=_exposed(inputs.x, inputs.mask))
     x, problem, total = inputs.x, plan.problem, None
     by_kernel = kernel is not None and inputs.mean is None
     work = TORCH_DTYPES[problem.compute] if by_kernel else _most_precise(x)
@@ -37,6 +39,7 @@ def forward(plan: Plan, inputs: Any, seed: Any, kernel: Any = None) -> tuple[Any
 
 def moments(plan: Plan, inputs: Any) -> Tensor:
     """The fields of the moments behind each of a plan's statistics."""
+    inputs = inputs._replace(x=_exposed(inputs.x, inputs.mask))
     home = "cpu" if inputs.x.is_mps else inputs.x.device
     formulas = _formulas(plan, inputs, _most_precise(inputs.x))
     return torch.stack(fields_of(formulas.moments(lambda part: part.to(home).double())))
@@ -53,7 +56,7 @@ def backward(plan: Plan, tape: Any, seed: Any, dy: Any, dtotal: Any) -> tuple[An
     dx: Any = None
     if dy is not None:
         h, pull_back = formulas.normalized(tape.x)
-        terms["bias"] = dy = formulas.hide(dy.to(work))
+        terms["bias"] = dy = formulas.hide(_exposed(dy.to(work), tape.mask))
         if tape.weight is not None:
             terms["weight"], dy = dy * h, dy * formulas.per_feature(tape.weight)
         dx = pull_back(dy)
@@ -82,6 +85,12 @@ def standardized(
     return Standardized(_SPACE, x, valid, axes, _most_precise(x), center, eps)
 
 
+def _exposed(values: Tensor, mask: Tensor | None) -> Tensor:
+    if mask is None or mask.dtype == torch.bool:
+        return values
+    return exposed(torch, values if values.is_floating_point() else values.double(), mask)
+
+
 def _most_precise(x: Tensor) -> torch.dtype:
     """Of the float dtypes on x's device."""
     return torch.float32 if x.is_mps else torch.float64
@@ -90,7 +99,7 @@ def _most_precise(x: Tensor) -> torch.dtype:
 def _formulas(plan: Plan, inputs: Any, dtype: torch.dtype) -> Formulas:
     if plan.mask_shape is not None:
         shape = [1 if n == 1 else inputs.x.shape[axis] for axis, n in enumerate(plan.mask_shape)]
-        inputs = inputs._replace(mask=(inputs.mask == 1).reshape(shape))
+        inputs = inputs._replace(mask=(inputs.mask != 0).reshape(shape))
     return Formulas(_SPACE, plan, inputs, dtype)
 
 

@@ -10,12 +10,16 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, fx, nn
+from torch.compiler import is_dynamo_compiling
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
 
 from normkit._core.options import Axis
+from normkit._math.running import untouched
 from normkit.torch import functional
+from normkit.torch._context import transformed
 from normkit.torch._drop_in import by_running, left_to_pytorch, over_channels, standard_layout
 from normkit.torch._running import Running, running_of
 
@@ -108,6 +112,8 @@ class GroupNorm(NormkitLayer, nn.GroupNorm):
 
 
 class BatchNormLayer(NormkitLayer, _BatchNorm):
+    _missed: Tensor | None = None  # as in `RUNNING`
+
     def forward(self, input: Tensor, mask: Tensor | None = None) -> Tensor:
         if isinstance(input, fx.Proxy):
             return self._as_leaf(input, mask)
@@ -128,7 +134,30 @@ class BatchNormLayer(NormkitLayer, _BatchNorm):
         if not self.track_running_stats:
             return None
         mean, var = self.running_mean, self.running_var
-        return running_of(mean, var, self.num_batches_tracked, self.momentum)
+        batches, momentum = self.num_batches_tracked, self.momentum
+        if momentum is not None or mean is None or var is None or batches is None:
+            return running_of(mean, var, batches, momentum)
+        return running_of(mean, var, batches, None, self._missed_batches(mean, var, batches))
+
+    def _missed_batches(self, mean: Tensor, var: Tensor, batches: Tensor) -> Tensor:
+        """Of each channel. It is no buffer, as programs pair those up with PyTorch's."""
+        if torch.compiler.is_exporting() or (not is_dynamo_compiling() and transformed()):
+            return untouched(mean, var) * batches  # these can keep no other state
+        missed = self._missed
+        if missed is None or missed.shape != mean.shape or missed.is_meta:
+            missed = untouched(mean, var) * batches.to(mean.device)
+        elif not is_dynamo_compiling() and missed.is_inference() and not mean.is_inference():
+            missed = missed.clone()
+        self._missed = missed = missed.to(mean.device)
+        return missed
+
+    def reset_running_stats(self) -> None:
+        super().reset_running_stats()
+        self._missed = None
+
+    def _load_from_state_dict(self, *arguments: Any, **options: Any) -> None:
+        super()._load_from_state_dict(*arguments, **options)
+        self._missed = None
 
 
 class BatchNorm1d(BatchNormLayer, nn.BatchNorm1d):

@@ -20,6 +20,7 @@ from normkit._core.layout import dense, fits, memory_order
 from normkit._core.operands import (
     DIFFERENTIABLE,
     INPUTS,
+    MARKED,
     TAPED,
     Inputs,
     Results,
@@ -72,6 +73,8 @@ def backward(plan: Plan, tape: Any, seed: Any, stats: Any, dy: Any, dtotal: Any)
     inputs = tape._replace(**{name: tape.x for name in _NOT_KEPT if getattr(plan.forms, name)})
     if plan.problem.add and dy.dtype == TORCH_DTYPES[plan.y.dtype] != tape.x.dtype:
         inputs = inputs._replace(x=dy)  # for its dtype, which dx gets. The residual is the total.
+    # The gradients do not depend on the others, such as a bias, even if these require grad.
+    inputs = Inputs(*(t.detach() if t is not None and t.requires_grad else t for t in inputs))
     arguments = _arguments(plan, inputs, seed)
     gradients = _NORM_BACKWARD(dy, dtotal, stats, plan.order, *arguments)
     return tuple(
@@ -189,16 +192,22 @@ class NormkitOperator(torch.autograd.Function):
         ctx.plan = plan = plan_of(options, inputs)
         if inputs.mean is not None:
             inputs = inputs._replace(mean=inputs.mean.clone(), var=inputs.var.clone())
-        ctx.save_for_backward(*tape_of(inputs, total if plan.problem.add else None), seed, stats)
+        tape = tape_of(inputs, total if plan.problem.add else None)
+        if tape.mask is not None and tape.mask.dtype != torch.bool:
+            tape = tape._replace(mask=tape.mask != 0)
+        # The same as eager calls save, as a checkpoint may repeat a call by the other route.
+        ctx.save_for_backward(*SavedArrays(*saved_inputs_of(tape), stats))
+        ctx.rest = tape._replace(**dict.fromkeys(names(MARKED))), seed
         ctx.mark_non_differentiable(stats, fields, *([] if plan.problem.add else [total]))
         ctx.set_materialize_grads(False)
         return results
 
     @staticmethod
     def backward(ctx: Any, dy: Any, dtotal: Any, *_: Any) -> tuple[Any, ...]:
-        *tape, seed, stats = ctx.saved_tensors
+        (rest, seed), saved = ctx.rest, SavedArrays(*ctx.saved_tensors)
+        tape = rest._replace(**{name: getattr(saved, name) for name in names(MARKED)})
         dtotal = dtotal if ctx.plan.problem.add else None
-        gradients = backward(ctx.plan, Inputs(*tape), seed, stats, dy, dtotal)
+        gradients = backward(ctx.plan, tape, seed, saved.stats, dy, dtotal)
         named = dict(zip(names(DIFFERENTIABLE), gradients, strict=True))
         return tuple(map(named.get, NAMES[: len(ctx.needs_input_grad)]))
 

@@ -8,18 +8,21 @@ from typing import Any
 
 import torch
 from torch import is_grad_enabled
+from torch._prims_common import clone_preserve_strides
+from torch.autograd import profiler
 from torch.compiler import is_dynamo_compiling
 
+from normkit._calls.any_rows import PATIENCE, for_any_rows
 from normkit._calls.operation import Operation, prepare, validating
 from normkit._calls.saved import Gradients, Saved
 from normkit._core import checks
-from normkit._core.operands import INPUTS, TAPED, Inputs, names
+from normkit._core.operands import INPUTS, MARKED, TAPED, Inputs, names
 from normkit._core.options import Options
 from normkit._math.moments import Moments
-from normkit._native.memo import Memo
+from normkit._native.memo import RowsMemo
 from normkit._native.program import Compiled, Program
 from normkit.torch import _eager, _traced
-from normkit.torch._context import direct, needs_graph, watched
+from normkit.torch._context import direct, needs_graph, unwrapped, watched
 from normkit.torch._dropout import draw_seed
 from normkit.torch._operators import differentiates
 from normkit.torch._tensors import ARRAYS, misaligned, number, unpack
@@ -33,6 +36,9 @@ def route(
 ) -> Any:
     if is_dynamo_compiling() or watched():
         return _watched(*_named(options, backend, inputs), out, seed, keep)
+    if profiler._is_profiler_enabled:
+        with profiler.record_function(f"normkit::{options[0]}"):
+            return CALLS.call(options, out, backend, keep, is_grad_enabled(), inputs, seed)
     return CALLS.call(options, out, backend, keep, is_grad_enabled(), inputs, seed)
 
 
@@ -51,35 +57,44 @@ def _unwatched(*arguments: Any) -> Any:
     options, inputs = _named(options, backend, inputs)
     if is_dynamo_compiling() or not direct(inputs) or (arrays := ARRAYS[inputs.x.device]) is None:
         return _watched(options, inputs, out, seed, keep)
+    inputs = Inputs(*map(unwrapped, inputs))
     operation, accepted = prepare(arrays, options, inputs)
     draws = seed is None and operation.plan.problem.dropout > 0
-    if out is None:
-        graph = needs_graph(*inputs)
-        if graph and not differentiates(options.norm, inputs):
-            return _watched(options, inputs, out, seed, keep)
-        program = operation.program(keep or graph, draws or seed is not None)
-        if graph:
-            program = _eager.differentiable(program, keep)
-        if accepted.mask is not inputs.mask:
-            program = validating(arrays, program)
-    else:
+
+    def finished(program: Compiled) -> Compiled:
+        if keep:
+            program = partial(_keeping, program, options)
+        return partial(_drawing, program, options, out, keep) if draws else program
+
+    if out is not None:
         _traced.refuse_graph(out, inputs)
         # Kernels read such a tensor, but their streaming stores would fault on it.
         if misaligned(out):
             operation.outs.target(out, accepted, keep)
             return _watched(options, inputs, out, seed, keep)
-        program = partial(_into, operation, accepted, out, keep)
-    if keep:
-        program = partial(_keeping, program, options)
-    if draws:
-        program = partial(_drawing, program, options, out, keep)
-    if out is None:
-        CALLS.teach(_naming(program) if keep or draws else program, *arguments)
+        return finished(partial(_into, operation, accepted, out, keep))(inputs, seed)
+    graph = needs_graph(*inputs)
+    if graph and not differentiates(options.norm, inputs):
+        return _watched(options, inputs, out, seed, keep)
+
+    def written(operation: Operation) -> Compiled:
+        # Inference tensors count no changes. They cannot be in a graph, and no key tells them.
+        marked = keep and not graph and arrays.gpu is None
+        program = operation.program(keep or graph, draws or seed is not None, marked=marked)
+        if graph:
+            program = _eager.differentiable(program, keep)
+        if accepted.mask is not inputs.mask:
+            program = validating(arrays, program)
+        return _naming(finished(program)) if keep or draws else program
+
+    CALLS.teach(program := written(operation), *arguments)
+    if CALLS.rows_vary(*arguments) and (general := for_any_rows(operation, accepted)):
+        CALLS.teach_any_rows(written(general), *arguments)
     return program(inputs, seed)
 
 
 # Its key has whether each tensor requires grad.
-CALLS = Memo(_unwatched)
+CALLS = RowsMemo(_unwatched, INPUTS, PATIENCE)
 
 
 def _naming(program: Compiled) -> Compiled:
@@ -89,7 +104,7 @@ def _naming(program: Compiled) -> Compiled:
 
 
 def _into(operation: Operation, accepted: Any, out: Any, keep: bool, _: Any, seed: Any) -> Any:
-    result = operation.forward(accepted, out, seed, keep)
+    result = operation.forward(accepted, out, seed, keep, operation.arrays.gpu is None)
     torch.autograd.graph.increment_version(out)
     return result
 
@@ -132,6 +147,14 @@ def _tracer() -> Any:
     return _traced
 
 
+def _own(tensor: Any) -> Any:
+    if tensor is None:
+        return None
+    if is_dynamo_compiling():
+        return tensor.clone()
+    return clone_preserve_strides(tensor) if tensor.is_inference() else tensor
+
+
 class SavedTensors:
     """What a `_forward` function returns for `backward`. `direct` is there if the kernels ran."""
 
@@ -147,7 +170,25 @@ class SavedTensors:
     ) -> None:
         self.options, self.inputs, self.total, self.seed = options, inputs, total, seed
         self.stats, self.fields, self.direct = stats, fields, direct
+        if is_dynamo_compiling() or direct is None or inputs.x.is_cuda:
+            self._copy_uncounted()
         self.versions = None if is_dynamo_compiling() else self._versions()
+
+    def _copy_uncounted(self) -> None:
+        """Those whose changes nothing would notice. A compiler drops copies that prove needless."""
+        if self.total is not None:
+            self.total = _own(self.total)
+        read = _TAPED_BESIDE_X if self.total is not None else ("x", *_TAPED_BESIDE_X)
+        before = self.inputs
+        self.inputs = before._replace(**{name: _own(getattr(before, name)) for name in read})
+        if not is_dynamo_compiling() and self.direct is not None:
+            arrays = self.direct.arrays
+            saved = {name: getattr(self.inputs, name) for name in names(MARKED)}
+            # A numeric mask was copied when it was made boolean.
+            saved = {n: t for n, t in saved.items() if getattr(arrays, n) is getattr(before, n)}
+            self.direct.arrays = arrays._replace(**saved)
+            if self.total is not None:
+                self.direct.arrays = self.direct.arrays._replace(x=self.total)
 
     def __getstate__(self) -> dict[str, Any]:
         self._check_unchanged()
@@ -175,6 +216,10 @@ class SavedTensors:
                     "expected it unchanged, as `saved` refers to it. Change a copy."
                 )
 
+    def _check_marks(self) -> None:
+        if self.direct is not None and not is_dynamo_compiling() and direct(self.inputs):
+            self.direct.operation.check_unchanged(self.direct)
+
     def backward(self, dy: Any, dtotal: Any) -> Gradients:
         self._check_unchanged()
         if (
@@ -184,6 +229,7 @@ class SavedTensors:
             and not needs_graph(dy, dtotal, *self.inputs)
         ):
             return self.direct.backward(dy, dtotal)
+        self._check_marks()
         kept = tuple(self.options), tuple(self.inputs), self.total, self.stats, self.seed
         return Gradients(*_tracer().backward(*kept, dy, dtotal))
 

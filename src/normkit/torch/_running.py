@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_dynamo_compiling, is_exporting
 
 from normkit._calls.operation import prepare
 from normkit._calls.running import tracking, updater
 from normkit._core.operands import PLACES
 from normkit._native.memo import Memo
-from normkit.torch._context import direct, needs_graph, watched
+from normkit.torch._context import direct, needs_graph, recomputing, unwrapped, watched
 from normkit.torch._eager import differentiable
 from normkit.torch._tensors import ARRAYS, NUMPY_DTYPES
 from normkit.torch._traced import update
@@ -22,10 +22,13 @@ class Running(NamedTuple):
     mean: Tensor
     var: Tensor
     batches: Tensor | None
+    missed: Tensor | None
     momentum: float | None  # None weights all batches equally, and needs `batches`
 
 
-def running_of(mean: Any, var: Any, batches: Any, momentum: Any) -> Running | None:
+def running_of(
+    mean: Any, var: Any, batches: Any, momentum: Any, missed: Any = None
+) -> Running | None:
     if mean is None or var is None:
         if mean is not None or var is not None:
             got = "running_var" if mean is None else "running_mean"
@@ -33,18 +36,20 @@ def running_of(mean: Any, var: Any, batches: Any, momentum: Any) -> Running | No
         return None
     if momentum is not None and not 0 <= momentum <= 1:
         raise ValueError(f"momentum must be from 0 to 1, got {momentum!r}")
-    return Running(mean, var, batches, 0.0 if momentum is None and batches is None else momentum)
+    return Running(
+        mean, var, batches, missed, 0.0 if momentum is None and batches is None else momentum
+    )
 
 
 def tracked_on_gpu(options: tuple[Any, ...], inputs: tuple[Any, ...], running: Running) -> Any:
     """Batch norm's y, by kernels that `track` as well. None if the call has to take two steps."""
-    buffers = running.mean, running.var, running.batches
-    if is_dynamo_compiling() or not direct(inputs + buffers):
+    buffers = running[:-1]
+    if is_dynamo_compiling() or not direct(inputs + buffers) or recomputing():
         return None
     device = inputs[PLACES.x].device
     if running.mean.device != device or (arrays := ARRAYS[device]) is None:
         return None
-    operation, inputs = prepare(arrays, options, inputs)
+    operation, inputs = prepare(arrays, options, tuple(map(unwrapped, inputs)))
     if (program := tracking(operation, buffers, running.momentum, True)) is None:
         return None
     if needs_graph(*inputs):
@@ -53,26 +58,26 @@ def tracked_on_gpu(options: tuple[Any, ...], inputs: tuple[Any, ...], running: R
 
 
 def track(running: Running, fields: Tensor) -> None:
-    """Take in the fields of batch or instance norm's moments."""
-    mean, var, batches, momentum = running
-    buffers = fields, mean, var, batches
+    """Take in the fields of batch or instance norm's moments, unless a checkpoint repeats them."""
+    buffers, momentum = (fields, *running[:-1]), running.momentum
     if is_dynamo_compiling():
         import normkit.torch._in_graph as in_graph
 
+        if not is_exporting():
+            buffers = in_graph.first_time(fields.detach()), *buffers[1:]
         in_graph.update(*buffers, momentum)
     elif watched():
         update(*buffers, momentum)
-    else:
+    elif not recomputing():
         _UPDATES.call(buffers, momentum)
 
 
 def _update_unwatched(buffers: tuple[Any, ...], momentum: Any) -> None:
-    fields, mean, var, batches = buffers
-    device, program = fields.device, None
+    device, program = buffers[0].device, None
     if direct(buffers) and ARRAYS[device] is not None and all(_on(device, t) for t in buffers):
         program = updater(ARRAYS[device], buffers, True, momentum is None)
     if program is None:
-        update(fields, mean, var, batches, momentum)
+        update(*buffers, momentum)  # type: ignore[call-arg]
     else:
         _UPDATES.teach(program, buffers, momentum)
         program(buffers, momentum)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,12 @@ import torch
 from torch import Tensor
 
 from normkit import _cuda
-from normkit._core.arrays import Arrays, Form
+from normkit._core.arrays import Arrays, Form, Marker
 from normkit._core.backend import FLOAT_NAMES, Kernels, Problem, float_dtype
 from normkit._core.operands import Inputs
 from normkit._core.options import Options
 from normkit._core.plan import Plan, make_plan
+from normkit._cpu.runtime import marks
 from normkit._cpu.runtime.kernels import CpuKernels
 from normkit._math.masks import validated
 from normkit._math.moments import Moments
@@ -90,6 +92,8 @@ def unpack(fields: Tensor) -> Moments:
 
 
 class TensorArrays(Arrays):
+    needs_marks = False
+
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self.device, self.gpu = device, device.index if device.type == "cuda" else None
@@ -101,6 +105,13 @@ class TensorArrays(Arrays):
         if self.gpu is not None:
             return _cuda.kernels_for(problem, self.gpu)
         return CpuKernels(problem, torch.get_num_threads)
+
+    def marker(self, forms: dict[str, Form], stats: Form) -> Marker:
+        if self.gpu is None:
+            return marks.marker(self, forms)
+        from normkit._cuda.runtime import launch
+
+        return launch.marker(launch.open_device(self.gpu), self, forms, stats)
 
     def accept(self, name: str, value: Any) -> Tensor:
         check_tensor(name, value, self.device)
@@ -117,6 +128,10 @@ class TensorArrays(Arrays):
         strides = tuple(stride // form.dtype.itemsize for stride in form.strides)
         return _recycling.allocator(form.shape, strides, TORCH_DTYPES[form.dtype], self.device)
 
+    def any_shape(self, dtype: np.dtype) -> Callable[[tuple[int, ...]], Tensor]:
+        """Not from the pool, where a storage serves only its very size."""
+        return partial(torch.empty, dtype=TORCH_DTYPES[dtype], device=self.device)
+
     def empty(self, form: Form) -> Tensor:
         return self.allocator(form)()
 
@@ -124,8 +139,12 @@ class TensorArrays(Arrays):
         target.copy_(source.detach())
 
     def valid(self, mask: Tensor) -> Tensor:
-        # Looking at the values would make the host wait for a GPU.
-        return validated(mask, torch.equal) if mask.is_cpu else mask == 1
+        if mask.is_cpu:
+            return validated(mask, torch.equal)
+        # Looking at the values would make the host wait, so the GPU checks them, like indices.
+        valid = mask == 1
+        torch._assert_async((valid == mask).all(), "mask holds other values than 0 and 1")
+        return valid
 
     def addresses(self, buffers: tuple[Any, ...]) -> tuple[int, ...]:
         return tuple([0 if t is None else t.data_ptr() for t in buffers])

@@ -34,7 +34,7 @@ def forward(options: Any, inputs: Any, out: Any, seed: Any, keep: bool) -> Any:
         seed = checks.seed(seed)
     y = total = stats = fields = drawn = None
     if plan.problem.dropout and seed is None:
-        seed = drawn = draw_seed(x.device)
+        seed = drawn = draw_seed("cpu" if _draws_as_eager_calls_do(x) else x.device)
 
     kernels = has_kernels(x.device) and _context.TRACEABLE.issuperset(map(type, inputs))
     if kernels and not _context.transformed() and _operators.differentiates(norm, inputs):
@@ -49,6 +49,12 @@ def forward(options: Any, inputs: Any, out: Any, seed: Any, keep: bool) -> Any:
     if out is not None:
         out.copy_(y)
     return y, total, stats, fields, drawn
+
+
+def _draws_as_eager_calls_do(x: Tensor) -> bool:
+    """A checkpoint may repeat a call by the other route, and must get the same seed."""
+    plain = x.is_cuda and type(x) in _context.PLAIN and not _context.transformed()
+    return plain and not torch.cuda.is_current_stream_capturing()
 
 
 def backward(
@@ -70,7 +76,7 @@ def moments(options: Any, inputs: Any, total: Any) -> Tensor:
 
 
 @torch.no_grad()
-def update(fields: Tensor, mean: Any, var: Any, batches: Any, momentum: Any) -> None:
+def update(fields: Tensor, mean: Any, var: Any, batches: Any, missed: Any, momentum: Any) -> None:
     """Moves running statistics on, in PyTorch's own operations."""
     for name, buffer in (("running_mean", mean), ("running_var", var)):
         check_tensor(name, buffer, None if getattr(buffer, "is_mps", False) else fields.device)
@@ -79,12 +85,14 @@ def update(fields: Tensor, mean: Any, var: Any, batches: Any, momentum: Any) -> 
     moments, of_batch = unpack(fields), fields.ndim == 2
     if not of_batch:
         moments = over_examples(moments, unbiased=True)
-    buffers = mean, var, batches
-    mean, var, batches = (b if b is None else b.to(fields.device) for b in buffers)
-    values = advance(mean, var, batches, moments, momentum, unbiased=of_batch)
+    buffers = mean, var, batches, missed
+    mean, var, batches, missed = (b if b is None else b.to(fields.device) for b in buffers)
+    values = advance(mean, var, batches, moments, momentum, of_batch, missed)
+    # A selective checkpoint expects the same operations again. A compiler repeats no update.
+    repeated = _context.recomputing() and type(fields) in _context.PLAIN
     for buffer, value in zip(buffers, values, strict=True):
         if buffer is not None:
-            buffer.copy_(value)
+            buffer.copy_(buffer if repeated else value)
 
 
 def refuse_graph(out: Any, inputs: tuple[Any, ...]) -> None:

@@ -164,6 +164,12 @@ def allocator(
     return array_maker(shape, dtype, strides, source.take, partial(source.add, make))
 
 
+def in_c_order(dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
+    """A new array, of a shape that may never come again. Only with the shortcut."""
+    small = math.prod(shape) * dtype.itemsize < _SMALLEST
+    return np.empty(shape, dtype) if small else allocator(shape, dtype, ())()
+
+
 def release_memory() -> int:
     """Give idle result buffers back to the system.
 

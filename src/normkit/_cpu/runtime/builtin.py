@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from normkit._cpu.kernels.job import HEAD, MOST_BUFFERS
 from normkit._cpu.runtime.launch import launch
 from normkit._cpu.runtime.threads import ThreadState, claim, learn
+from normkit._cpu.schedule.cuts import units_and_slots
 from normkit._cpu.simd.vector import (
     F64,
     I64,
@@ -48,7 +49,7 @@ class Setup(NamedTuple):
     otherwise=object,  # takes the arguments
 )
 def launcher(self: Any, arguments: Objects) -> PythonObject:
-    """Takes the arguments of `Kernels.forward`."""
+    """Takes the arguments of `Kernels.forward`, and maybe another number of rows."""
     addresses, buffers = stack(MOST_BUFFERS), arguments[1].items
     with when(buffers.length != self.operands):
         leave(self.otherwise.apply(arguments))
@@ -72,6 +73,7 @@ def launcher(self: Any, arguments: Objects) -> PythonObject:
             setup.release()  # `threaded` keeps it
     fields = PythonObject(chosen.value).items
     head, seed = fields[Setup._fields.index("head")].contents, arguments[2].to_integer()
+    sizes = _sizes(head, arguments)
     array, scratch = _scratch(fields[Setup._fields.index("new_scratch")])
 
     with when(timed):
@@ -79,7 +81,7 @@ def launcher(self: Any, arguments: Objects) -> PythonObject:
     state, releases_gil = Cell(0), self.releases_gil != 0
     with when(releases_gil):
         state.value = api("PyEval_SaveThread", I64)
-    alarm = launch(self.kernel, head, addresses, seed=seed, scratch=scratch)
+    alarm = launch(self.kernel, head, addresses, seed=seed, scratch=scratch, **sizes)
     with when(releases_gil):
         api("PyEval_RestoreThread", VOID, state.value)
     array.release()
@@ -96,6 +98,15 @@ def launcher(self: Any, arguments: Objects) -> PythonObject:
         code.release()
         leave(result)
     return known(None).owned()
+
+
+def _sizes(head: Value, arguments: Objects) -> dict[str, Value]:
+    sizes = {name: Cell(read(head, HEAD[name])) for name in ("batch", "units", "slots")}
+    with when(arguments.length > 3):
+        sizes["batch"].value = rows = arguments[3].to_integer()
+        cut = (read(head, HEAD[name]) for name in ("examples", "slot_units"))
+        sizes["units"].value, sizes["slots"].value = units_and_slots(rows, *cut)
+    return {name: cell.value for name, cell in sizes.items()}
 
 
 def _cap(self: Any, threads: Any) -> Value:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 from collections.abc import Callable, Sequence
 from functools import cache
 from time import perf_counter
@@ -21,13 +22,14 @@ from normkit._cpu.runtime.buffers import allocated
 from normkit._cpu.runtime.builtin import STACK_SCRATCH, Setup, launcher
 from normkit._cpu.runtime.launch import launch_function
 from normkit._cpu.runtime.threads import THREADS, claim, learn
-from normkit._cpu.schedule.choose import schedule
+from normkit._cpu.schedule.choose import roomy, schedule, with_rows
 from normkit._cpu.schedule.cuts import SEGMENT
 from normkit._cpu.schedule.settings import Variant
 from normkit._cpu.schedule.sharing import Sharing, quickest
 from normkit._cpu.simd.memory import BYTE
 from normkit._native import shortcut
 from normkit._native.library import compiled_once, function_address
+from normkit._native.memo import Cache
 from normkit._native.objects import forever
 
 _SLOWEST = 4e-9  # seconds for an element, page faults included, until a call has been timed
@@ -132,6 +134,20 @@ class _Launcher:
         )
 
 
+class _RoomyLauncher(_Launcher):
+    """As a builtin it takes fewer rows too. Whatever is rare goes to a launcher for just those."""
+
+    def __call__(self, arrays: Arrays, buffers: Any, seed: int, rows: int = 0) -> None:
+        self._exact(buffers)(arrays, buffers, seed)
+
+    def _on_alarm(self, arrays: Arrays, buffers: Any, seed: int, alarm: int) -> None:
+        self._exact(buffers)._on_alarm(arrays, buffers, seed, alarm)
+
+    def _exact(self, buffers: Any) -> _Launcher:
+        problem = with_rows(self._pass.problem, math.prod(buffers.x.shape[:-1]))
+        return _Launcher(Pass(problem, self._pass.variant.forward), self._limit)
+
+
 class _Setups(dict[int, Setup]):
     def __init__(self, make: Callable[[int], Setup]) -> None:
         self._make = make
@@ -151,6 +167,14 @@ class CpuKernels:
 
     def __init__(self, problem: Problem, limit: Callable[[], int] | None = None) -> None:
         self._problem, self._limit = problem, limit
+
+    def by_rows(self, name: str) -> Cache:
+        """For each number of rows, `forward` or `backward` with that as a fourth argument."""
+        problem, limit, forward = self._problem, self._limit, name == "forward"
+        shared = Cache(
+            lambda most: _RoomyLauncher(Pass(with_rows(problem, most), forward), limit).as_builtin()
+        )
+        return Cache(lambda rows: shared[roomy(rows)])
 
     def __getattr__(self, name: str) -> Any:
         if name not in ("forward", "backward"):

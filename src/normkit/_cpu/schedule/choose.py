@@ -11,6 +11,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from normkit._core.backend import FLOAT64, FLOAT_NAMES, MOMENT_FIELDS, Layout, Problem
+from normkit._core.checks import name_of
 from normkit._cpu.schedule import cuts
 from normkit._cpu.schedule.cuts import ceiling, padded, round_down_to_power_of_two
 from normkit._cpu.schedule.settings import (
@@ -35,8 +36,27 @@ _SHORT_PLANE = 1024 // VECTOR_REGISTERS  # with fewer, fewer planes share the co
 _OWN_CACHE = 0.6  # of the last level: other cores want some of it
 
 
+def roomy(rows: int) -> int:
+    """Rows are cut as if there were this many, at most 1/16 more. Such cuts can be shared."""
+    return padded(rows, 1 << max(rows.bit_length() - 5, 0))
+
+
+def with_rows(problem: Problem, rows: int) -> Problem:
+    return replace(problem, layout=problem.layout._replace(batch=rows))
+
+
 def schedule(problem: Problem, forward: bool) -> tuple[Variant, Settings]:
     problem = _as_rows(problem)
+    rows, outer, groups, _, inner, _ = problem.layout
+    if (outer, groups, inner) != (1, 1, 1) or roomy(rows) == rows:
+        return _schedule(problem, forward)
+    variant, s = _schedule(with_rows(problem, roomy(rows)), forward)
+    s.batch = rows
+    s.units, s.slots = cuts.units_and_slots(rows, s.examples, s.slot_units)
+    return variant, s
+
+
+def _schedule(problem: Problem, forward: bool) -> tuple[Variant, Settings]:
     s = _describe(problem)
     s.cached_stripes = _cached_stripes(problem, forward)
     family = _choose_family(problem, s)
@@ -96,7 +116,7 @@ def _describe(problem: Problem) -> Settings:
     s.mask_channel = along_depth or s.mask_group
     s.center, s.eps = problem.center, problem.eps
     s.weight_code, s.bias_code, s.given_code = (
-        -1 if dtype is None else FLOAT_NAMES.index(dtype.name)
+        -1 if dtype is None else FLOAT_NAMES.index(name_of(dtype))
         for dtype in (problem.weight, problem.bias, problem.given)
     )
     s.threshold, s.gain = dropout.threshold(problem.dropout), dropout.gain(problem.dropout)
@@ -222,7 +242,7 @@ def _lay_out_scratch(s: Settings, problem: Problem, family: Family, sums_paramet
         return start
 
     def copy_of(code: int) -> int:
-        converted = FLOAT_NAMES[code] != problem.compute.name
+        converted = FLOAT_NAMES[code] != name_of(problem.compute)
         return place(
             s.channels * s.repeats * real * (code >= 0 and (converted or s.aligns_parameters))
         )

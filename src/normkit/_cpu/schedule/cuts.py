@@ -10,6 +10,7 @@ fitted on Intel or Arm, or on more cores. Cache sizes are those of the machine t
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from normkit._core.backend import Problem
 from normkit._cpu.schedule.settings import (
@@ -39,6 +40,12 @@ def ceiling(a: int, b: int) -> int:
 
 def padded(count: int, step: int = LANES) -> int:
     return ceiling(count, step) * step
+
+
+def units_and_slots(rows: Any, examples: Any, slot_units: Any) -> tuple[Any, Any]:
+    """How many of each some rows fill. Vector code uses this too."""
+    units = (rows + examples - 1) // examples
+    return units, (units + slot_units - 1) // slot_units
 
 
 def round_down_to_power_of_two(most: float, limit: int) -> int:

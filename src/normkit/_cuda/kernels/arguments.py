@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from normkit._core.backend import FLOAT32, Problem
-from normkit._core.operands import BACKWARD, FORWARD, RUNNING, Role, named_tuple, names
+from normkit._core.operands import BACKWARD, FORWARD, MARKED, RUNNING, Role, named_tuple, names
 from normkit._cuda.language import Tile, constant
 from normkit._math import dropout
 
@@ -21,7 +21,11 @@ CHAIN = 16
 _OWN = "scratch", "seed_at", "seed"
 Forward = named_tuple("Forward", FORWARD + RUNNING, *_OWN)
 Backward = named_tuple("Backward", BACKWARD, *_OWN)
-Forward.__module__ = Backward.__module__ = __name__  # where pickle looks
+# These two take arrays as bytes.
+Marks = named_tuple("Marks", MARKED, "marks", "stats", "seed")
+Exposed = named_tuple("Exposed", (), "numeric", "first", "second", "third", "seed")
+for _kind in (Forward, Backward, Marks, Exposed):
+    _kind.__module__ = __name__  # where pickle looks
 
 
 class Copy(NamedTuple):
@@ -37,6 +41,7 @@ class Running(NamedTuple):
     running_mean: Any
     running_var: Any
     batches: Any
+    missed: Any
     seed: Any
 
 
@@ -64,6 +69,8 @@ class Specialization:
     bounds: tuple[int, int] = (512, 1)  # most threads, and blocks of that size on a multiprocessor
 
     def pointer_dtype(self, name: str) -> np.dtype:
+        if self.buffers in (Marks, Exposed):
+            return {"marks": self.compute, "numeric": self.dtype}.get(name, np.dtype(np.uint8))
         own = {"scratch": self.compute, "seed_at": np.dtype(np.uint64)}
         operands = BACKWARD if self.buffers is Backward else FORWARD + RUNNING
         return own.get(name) or next(each for each in operands if each.name == name).dtype(self)

@@ -14,7 +14,6 @@ from normkit._math import running
 
 _blend = device(running.blend)
 _estimate = device(running.estimate)
-_is_counted = device(running.is_counted)
 
 
 class Update(NamedTuple):
@@ -30,11 +29,13 @@ class Update(NamedTuple):
 def advance_running(io: Any, update: Update) -> None:
     teams, channels, origin = update.block, update.channels, thread() * 0
     batches = load(io.batches, origin, present(io.batches), DOUBLE) + 1
-    momentum = where(update.cumulative != 0, 1 / batches, update.momentum)
-    updated, spoilt, first = DOUBLE, DOUBLE, 0
+    updated, first = DOUBLE, 0
     while first < channels:
         at, first = thread() + first, advance(first, teams.size)
         exists = at < channels
+        missed = load(io.missed, at, exists & present(io.missed), DOUBLE)
+        missed = where((missed >= 0) & (missed < batches), missed, 0)
+        momentum = where(update.cumulative != 0, 1 / (batches - missed), update.momentum)
         count = load(io.moments, at, exists, DOUBLE)
         mean = load(io.moments + channels, at, exists, DOUBLE)
         var = load(io.moments + 3 * channels, at, exists, DOUBLE)
@@ -49,9 +50,12 @@ def advance_running(io: Any, update: Update) -> None:
         store(io.running_mean, at, usable, mean)
         store(io.running_var, at, usable, var)
         updated = where(usable, 1, updated)
-        spoilt = where(enough & ~usable, 1, spoilt)
-    starting = (batches == 1) & (update.cumulative != 0)
-    counted = _is_counted(team_max(teams, updated) > 0, team_max(teams, spoilt) > 0, starting)
+        store(io.missed, at, exists & present(io.missed), where(usable, missed, missed + 1))
+    counted, first = team_max(teams, updated) > 0, 0
+    while first < channels:  # no channel misses a batch that is not counted
+        at, first = thread() + first, advance(first, teams.size)
+        undone = (at < channels) & present(io.missed) & ~counted
+        store(io.missed, at, undone, load(io.missed, at, undone, DOUBLE) - 1)
     store(io.batches, origin, counted & (thread() == 0) & present(io.batches), batches)
 
 

@@ -8,9 +8,9 @@ from functools import cache, lru_cache
 from operator import itemgetter, not_
 from typing import Any, Protocol
 
-from normkit._core.arrays import Arrays, Form
-from normkit._core.backend import Array, DeviceSeed, Problem, Rule
-from normkit._core.operands import BACKWARD, FORWARD, RUNNING, Operand, names
+from normkit._core.arrays import Arrays, Form, Marker
+from normkit._core.backend import FLOAT64, Array, DeviceSeed, Problem, Rule
+from normkit._core.operands import BACKWARD, FORWARD, MARKED, RUNNING, Operand, names
 from normkit._cuda import schedule
 from normkit._cuda.kernels.arguments import STREAMED
 from normkit._cuda.language import SIMULATED
@@ -53,6 +53,26 @@ def updater(device: Device, rule: Rule, channels: int) -> Callable[[tuple[int, .
     """It takes the addresses of the moments' fields and of `RUNNING`, and a stream."""
     run = device.program([schedule.running(rule, channels, device.chip)])
     return lambda addresses, stream: run((*addresses, 0), stream)
+
+
+def marker(device: Device, arrays: Arrays, forms: dict[str, Form], stats: Form) -> Marker:
+    *sizes, stats_bytes = (math.prod(f.shape) * f.dtype.itemsize for f in (*forms.values(), stats))
+    absent = [0] * (len(MARKED) - len(forms))
+    taking, checking = (schedule.marks(sizes + absent, n, device.chip) for n in (0, stats_bytes))
+    new_marks = arrays.allocator(Form((taking.blocks,), (FLOAT64.itemsize,), FLOAT64))
+    run_take, run_check = device.program([taking]), device.program([checking])
+
+    def take(*buffers: Array) -> Array:
+        marks = new_marks()
+        own = arrays.addresses((marks, None))
+        run_take((*arrays.addresses(buffers), *absent, *own, 0), arrays.stream())
+        return marks
+
+    def check(marks: Array, stats: Array, *buffers: Array) -> None:
+        own = arrays.addresses((marks, stats))
+        run_check((*arrays.addresses(buffers), *absent, *own, 0), arrays.stream())
+
+    return Marker(take, check)
 
 
 # The buffers that kernels may access 16 bytes at a time.

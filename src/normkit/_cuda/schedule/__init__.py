@@ -13,7 +13,7 @@ from normkit._cuda.schedule.common import (
     Launch,
     Schedule,
 )
-from normkit._cuda.schedule.small import copy, running, with_running
+from normkit._cuda.schedule.small import copy, expose, marks, running, with_running
 
 __all__ = [
     "SMALL_CHIP",
@@ -22,7 +22,9 @@ __all__ = [
     "Launch",
     "backward",
     "copy",
+    "expose",
     "forward",
+    "marks",
     "running",
     "tracking",
 ]

@@ -11,8 +11,9 @@ import ml_dtypes
 
 from normkit._core.arrays import Form
 from normkit._core.backend import FLOAT64, Rule
-from normkit._cuda.kernels import merge
-from normkit._cuda.kernels.arguments import Copy, Running, Specialization
+from normkit._core.layout import dense, memory_order
+from normkit._cuda.kernels import faults, merge
+from normkit._cuda.kernels.arguments import Copy, Exposed, Marks, Running, Specialization
 from normkit._cuda.kernels.copy import Axis, copy_elements
 from normkit._cuda.kernels.running import Update, running_statistics
 from normkit._cuda.kernels.teams import Divisor, Teams, shared_bytes
@@ -99,6 +100,31 @@ def copy(target: Form, source: Form, validates: bool, chip: Chip) -> Launch:
     threads = chip.walk_block
     blocks = ceil_div(math.prod(target.shape), threads)
     return Launch(variant, blocks, threads, 0, (Teams.of(1, 1, threads), tuple(axes)))
+
+
+def marks(sizes: list[int], stats_bytes: int, chip: Chip) -> Launch:
+    """Of arrays of so many bytes, x first. With `stats_bytes`, it checks them."""
+    threads, blocks = chip.walk_block, min(ceil_div(sizes[0], 2**20), 64)
+    shares = [max(ceil_div(size, blocks * threads), faults.PROBE) for size in sizes]
+    samples = tuple(
+        faults.Sample(size, share, share - faults.PROBE + 1)
+        for size, share in zip(sizes, shares, strict=True)
+    )
+    teams, variant = Teams.of(1, threads, threads), Specialization(faults.marks, Marks, FLOAT64)
+    return Launch(
+        variant, blocks, threads, shared_bytes(teams, 1, 8), (teams, samples, stats_bytes)
+    )
+
+
+def expose(mask: Form, sizes: tuple[int, ...], chip: Chip) -> Launch:
+    """It reads a numeric mask as a copy would. `sizes` are the bytes of the arrays to spoil."""
+    read = copy(dense(mask.shape, mask.dtype, memory_order(mask)), mask, False, chip)
+    variant = Specialization(
+        faults.expose_mask, Exposed, FLOAT64, dtype=mask.dtype, options=read.variant.options
+    )
+    teams = Teams.of(1, read.threads, read.threads)
+    arguments = *read.arguments, teams, sizes
+    return Launch(variant, read.blocks, read.threads, shared_bytes(teams, 1, 8), arguments)
 
 
 def _update(rule: Rule, channels: int, threads: int) -> Update:

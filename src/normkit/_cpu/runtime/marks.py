@@ -1,0 +1,159 @@
+"""Marks: hashes of a sample of each saved array, by which backward notices changes in place.
+
+Reading all of x once more would add a third to a step. Bits are compared, so that an unchanged
+array never differs, whatever it holds.
+"""
+
+from __future__ import annotations
+
+import math
+from array import array
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from typing import Any, NoReturn
+
+import numba
+
+from normkit._core.arrays import Arrays, Form, Marker
+from normkit._core.backend import Array
+from normkit._cpu.simd.compile import OPTIONS, compiled
+from normkit._cpu.simd.vector import (
+    I8,
+    I64,
+    Cell,
+    Value,
+    builder,
+    loop,
+    minimum,
+    vector_function,
+    when,
+    where,
+)
+from normkit._cpu.simd.words import read, stack, write
+from normkit._native import shortcut
+from normkit._native.library import builtin
+from normkit._native.objects import (
+    OBJECT,
+    Objects,
+    PythonObject,
+    api,
+    forever,
+    integer,
+    known,
+    leave,
+)
+from normkit._native.views import View
+
+_ODD = 0x2545F4914F6CDD1D
+_MOST_ARRAYS = 16
+_FRACTION = 12  # bits of a fixed-point place
+
+
+def marker(arrays: Arrays, forms: dict[str, Form]) -> Marker:
+    """It serves any sizes."""
+    return _marker(arrays, tuple(forms), tuple(form.dtype.itemsize for form in forms.values()))
+
+
+@cache
+def _marker(arrays: Arrays, titles: tuple[str, ...], itemsizes: tuple[int, ...]) -> Marker:
+    sizes = array("q", itemsizes).tobytes()
+    take, check = partial(_take_plainly, arrays), partial(_check_plainly, arrays, titles)
+    if not shortcut.is_on():
+        return Marker(take, check)
+    refuse = partial(_refuse, titles)
+    return Marker(
+        _take_marks(itemsizes=sizes, otherwise=take),
+        _check_marks(itemsizes=sizes, otherwise=check, refuse=refuse),
+    )
+
+
+def _refuse(titles: tuple[str, ...], place: int) -> NoReturn:
+    raise RuntimeError(
+        f"{titles[place]} has been modified by an inplace operation since the forward call: "
+        "expected it unchanged, as backward reads it. Change a copy, as in `h = h + layer(h)`."
+    )
+
+
+def _probes(elements: Value) -> Value:
+    """Words to read from each array. They are dearer once x has left the caches."""
+    near, far = minimum(elements >> 9, 128), minimum(elements >> 11, 2048)
+    return where(far > near, far, where(near > 8, near, 8))
+
+
+def _load(address: Value, kind: Any) -> Value:
+    place = builder().inttoptr(address.ir, kind.as_pointer())
+    return Value(builder().load(place, align=1)).to(I64)
+
+
+def _mark(start: Value, size: Value, elements: Value) -> Value:
+    """Of `size` bytes. Each equal share of them gives one word, from a place of its own."""
+    words, mark = size >> 3, Cell(0)
+    probes = minimum(words, _probes(elements))
+    share = (words << _FRACTION) // where(probes > 0, probes, 1)
+    for probe in loop(0, probes):
+        salt = probe * _ODD
+        place = (probe << _FRACTION | salt >> 64 - _FRACTION) * share >> 2 * _FRACTION
+        mixed = (_load(start + place * 8, I64) + salt) * _ODD
+        mark.value += mixed ^ mixed >> 29
+    for place in loop(words * 8, size):
+        mark.value = mark.value * _ODD + _load(start + place, I8)
+    return mark.value
+
+
+def _marks(self: Any, arguments: Objects, first: int) -> Iterator[tuple[Value, Value]]:
+    """Compiles a `for` body for each array's number and mark."""
+    elements = Cell(0)
+    for number in loop(0, arguments.length - first):
+        view = View(arguments[first + number])
+        with when(~view.found):
+            leave(self.otherwise.apply(arguments))
+        own = view.size(view.rank)
+        elements.value = where(number == 0, own, elements.value)
+        yield number, _mark(view.data, own * read(self.itemsizes.contents, number), elements.value)
+
+
+@builtin(itemsizes=object, otherwise=object)
+def _take_marks(self: Any, arguments: Objects) -> PythonObject:
+    marks = stack(_MOST_ARRAYS)
+    for number, mark in _marks(self, arguments, 0):
+        write(marks, number, mark)
+    return api("PyBytes_FromStringAndSize", OBJECT, marks, arguments.length * 8)
+
+
+@builtin(itemsizes=object, otherwise=object, refuse=object)
+def _check_marks(self: Any, arguments: Objects) -> PythonObject:
+    for number, mark in _marks(self, arguments, 2):
+        with when(mark != read(arguments[0].contents, number)):
+            place = integer(number).or_raise()
+            error = self.refuse(place)
+            place.release()
+            leave(error)
+    return known(None).owned()
+
+
+def _take_plainly(arrays: Arrays, *buffers: Array) -> bytes:
+    mark, elements = _mark_function(), math.prod(buffers[0].shape)
+    placed = zip(arrays.addresses(buffers), buffers, strict=True)
+    return array("q", [mark(start, each.nbytes, elements) for start, each in placed]).tobytes()
+
+
+def _check_plainly(
+    arrays: Arrays, titles: tuple[str, ...], marks: bytes, _: Array, *buffers: Array
+) -> None:
+    both = array("q", marks), array("q", _take_plainly(arrays, *buffers))
+    for place, (before, now) in enumerate(zip(*both, strict=True)):
+        if before != now:
+            _refuse(titles, place)
+
+
+@cache
+def _mark_function() -> Callable[[int, int, int], int]:
+    signature = numba.int64(*[numba.uint64] * 3)
+    return forever(compiled(numba.cfunc, _from_python, signature, **OPTIONS)).ctypes
+
+
+def _from_python(start: int, size: int, elements: int) -> int:
+    return _mark_in_numba(start, size, elements)
+
+
+_mark_in_numba = vector_function(_mark)

@@ -1,0 +1,112 @@
+"""Inputs that change before backward, and numeric masks, give no silently wrong result."""
+
+import numpy as np
+import pytest
+
+import normkit as nk
+from tests.contract.backends import Ptx
+
+rng = np.random.default_rng(0)
+CHANGES = {
+    "halved": lambda a: np.multiply(a, 0.5, out=a),
+    "negated": lambda a: np.negative(a, out=a),
+    "refilled": lambda a: np.copyto(a, rng.standard_normal(a.shape)),
+    "shuffled": lambda a: np.copyto(a, np.roll(a, 1, 0)),
+}
+
+
+def normal(*shape):
+    return rng.standard_normal(shape, np.float32)
+
+
+def test_a_pre_norm_block_in_place_is_refused():
+    layer, h = nk.LayerNorm(40), normal(6, 40)
+    h += layer(h)
+    with pytest.raises(RuntimeError, match="x has been modified"):
+        layer.backward(h)
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("name", ["x", "weight"])
+@pytest.mark.parametrize("strided", [False, True])
+def test_a_changed_input_is_named(change, name, strided):
+    inputs = {"x": normal(6, 80)[:, ::2] if strided else normal(6, 40), "weight": normal(40)}
+    y, saved = nk.layer_norm_forward(**inputs)
+    nk.backward(y, saved)
+    CHANGES[change](inputs[name])
+    for read in (lambda: nk.backward(y, saved), lambda: saved.moments):
+        with pytest.raises(RuntimeError, match=f"{name} has been modified"):
+            read()
+
+
+def test_a_changed_total_or_mask_is_named_and_a_changed_branch_does_no_harm():
+    x, mask = normal(6, 40), np.ones(6, bool)
+    (y, total), saved = nk.add_layer_norm_forward(x, normal(6, 40), mask=mask)
+    expected = nk.backward(y, saved).x
+    x[...] = 0
+    assert np.array_equal(nk.backward(y, saved).x, expected)
+    mask[5] = False
+    with pytest.raises(RuntimeError, match="mask has been modified"):
+        nk.backward(y, saved)
+    total += y
+    with pytest.raises(RuntimeError, match="total has been modified"):
+        nk.backward(y, saved)
+
+
+def test_any_run_of_4096_elements_is_noticed():
+    x = normal(512, 1024)
+    y, saved = nk.layer_norm_forward(x)
+    for row in range(0, 508, 7):
+        x[row : row + 4] *= -1
+        with pytest.raises(RuntimeError, match="x has been modified"):
+            nk.backward(y, saved)
+        x[row : row + 4] *= -1
+
+
+def test_unchanged_oddities_raise_nothing():
+    x = normal(5, 40)
+    x[0], x[1], x[2, 3] = 7, x[1] + 1e30, np.nan
+    _, saved = nk.layer_norm_forward(x)
+    for dtype in (np.float32, np.float64):  # a wider dy has x widened
+        dx = nk.backward(normal(5, 40).astype(dtype), saved).x
+        assert np.isnan(dx).any(1).tolist() == [False, False, True, False, False]
+
+
+@pytest.mark.parametrize("name", ["x", "weight"])
+def test_a_gpu_gives_nan_after_a_change(name, request):
+    from normkit._arrays.gpu import staging
+
+    x, weight, dy = normal(6, 40), normal(40), normal(6, 40)
+    expected = nk.backward(dy, nk.layer_norm_forward(x, weight)[1]).x
+    with Ptx().running(request.node):
+        _, saved = nk.layer_norm_forward(x, weight, backend="cuda")
+        np.testing.assert_allclose(nk.backward(dy, saved).x, expected, atol=1e-5)
+        halved = {"x": x, "weight": weight}[name] / 2
+        staging().copy(getattr(saved._saved.arrays, name), staging().upload(halved))
+        gradients = nk.backward(dy, saved)
+    assert np.isnan(gradients.x).all()
+    assert np.isnan(gradients.weight).all()
+
+
+@pytest.mark.parametrize("bad", [False, True])
+def test_a_gpu_gives_nan_for_a_mask_of_other_values(bad, request):
+    from normkit._arrays.gpu import staging
+    from normkit._calls.operation import run
+
+    x, mask = normal(4, 40), np.array([1, 1, 2, 2] if bad else [1, 1, 0, 0])
+    with Ptx().running(request.node):
+        gpu = staging()
+        inputs = gpu.upload(x), None, None, gpu.upload(mask)
+        y, saved = run(gpu, ("layer_norm", -1, 1e-5), inputs, None, None, True)
+        y, dx = gpu.download(y), gpu.download(saved.backward(inputs[0], None).x)
+    expected = np.full_like(x, np.nan) if bad else nk.layer_norm(x, mask=mask)
+    np.testing.assert_allclose(y, expected, atol=1e-5)
+    assert np.isnan(dx[:2]).all() == bad
+
+
+def test_jax_gives_nan_for_a_traced_mask_of_other_values():
+    jax = pytest.importorskip("jax")
+    x, norm = normal(4, 40), jax.jit(lambda x, mask: nk.layer_norm(x, mask=mask))
+    assert np.isnan(norm(x, np.array([1, 1, 2, 2]))).all()
+    mask = np.array([1, 1, 0, 0])
+    assert np.array_equal(norm(x, mask), nk.layer_norm(x, mask=mask))
