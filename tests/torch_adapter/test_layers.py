@@ -158,12 +158,12 @@ def test_running_statistics_skip_what_would_spoil_them(device, dtype, momentum):
     assert [buffer.tolist() for buffer in layer.buffers()] == [[0, 0], [1, 1], 0]
     layer(x)
     share = momentum or 1
-    expected = [2 * share, 0], [1 + share, 1], int(momentum is not None)
+    expected = [2 * share, 0], [1 + share, 1], 1
     for buffer, values in zip(layer.buffers(), expected, strict=True):
         assert_close(buffer, buffer.new_tensor(values))
     if momentum is None:
         layer(x.new_tensor([[99, 99], [101, 101]]))
-        assert [buffer.tolist() for buffer in layer.buffers()] == [[100, 100], [2, 2], 1]
+        assert [buffer.tolist() for buffer in layer.buffers()] == [[51, 100], [2, 2], 2]
 
 
 def test_sparse_running_statistics_are_refused():

@@ -58,6 +58,7 @@ def advance(
             raise ValueError(f"{name} has shape {shape}: expected {expected}, that of the moments")
     mean_dtype, var_dtype = space.result_dtype("mean", mean), space.result_dtype("var", var)
     if missed is not None:
+        _, (missed, _) = common(missed=missed, m=batch.count)
         missed = space.xp.where((missed >= 0) & (missed <= batches), missed, 0)  # as after a reset
     if momentum is None:
         momentum = 1 / (space.wide(batches if missed is None else batches - missed) + 1)
