@@ -22,6 +22,7 @@ from normkit._core.operands import (
     DIFFERENTIABLE,
     FOR_ACTIVATION,
     INPUTS,
+    MARKED,
     TAPED,
     Inputs,
     Results,
@@ -95,7 +96,11 @@ def backward(plan: Plan, tape: Any, seed: Any, stats: Any, dy: Any, dtotal: Any)
         or not (_context.in_memory(dy) and _context.in_memory(dtotal))
     ):
         return _formulas.backward(plan, tape, seed, dy, dtotal)
-    arguments = _arguments(plan, _with_stand_ins(plan, tape), seed)
+    # The gradients do not depend on the others, such as a bias, even if these require grad.
+    inputs = (
+        t.detach() if t is not None and t.requires_grad else t for t in _with_stand_ins(plan, tape)
+    )
+    arguments = _arguments(plan, Inputs(*inputs), seed)
     gradients = _NORM_BACKWARD(dy, dtotal, stats, plan.order, *arguments)
     return tuple(
         form and gradient.to(TORCH_DTYPES[form.dtype])
@@ -216,16 +221,21 @@ class NormkitOperator(torch.autograd.Function):
         if inputs.mean is not None:
             inputs = inputs._replace(mean=inputs.mean.clone(), var=inputs.var.clone())
         tape = tape_of(plan, inputs, total if plan.problem.add else None)
-        ctx.save_for_backward(*tape, seed, stats)
+        if tape.mask is not None and tape.mask.dtype != torch.bool:
+            tape = tape._replace(mask=tape.mask != 0)
+        # The same as eager calls save, as a checkpoint may repeat a call by the other route.
+        ctx.save_for_backward(*SavedArrays(*saved_inputs_of(tape), stats))
+        ctx.rest = tape._replace(**dict.fromkeys(names(MARKED))), seed
         ctx.mark_non_differentiable(stats, fields, *([] if plan.problem.add else [total]))
         ctx.set_materialize_grads(False)
         return results
 
     @staticmethod
     def backward(ctx: Any, dy: Any, dtotal: Any, *_: Any) -> tuple[Any, ...]:
-        *tape, seed, stats = ctx.saved_tensors
+        (rest, seed), saved = ctx.rest, SavedArrays(*ctx.saved_tensors)
+        tape = rest._replace(**{name: getattr(saved, name) for name in names(MARKED)})
         dtotal = dtotal if ctx.plan.problem.add else None
-        gradients = backward(ctx.plan, Inputs(*tape), seed, stats, dy, dtotal)
+        gradients = backward(ctx.plan, tape, seed, saved.stats, dy, dtotal)
         named = dict(zip(names(DIFFERENTIABLE), gradients, strict=True))
         return tuple(map(named.get, NAMES[: len(ctx.needs_input_grad)]))
 
