@@ -23,7 +23,9 @@ def pytest_addoption(parser):
         choices=list(BACKENDS),
         help="run the contract suite on this back end; repeat for several",
     )
-    parser.addoption("--huge", action="store_true", help="run the tests that need 10 GB of memory")
+    parser.addoption(
+        "--huge", action="store_true", help="run the tests that are slow or need 10 GB"
+    )
 
 
 def pytest_configure(config):

@@ -8,10 +8,11 @@ import sys
 import numpy as np
 import pytest
 
+from normkit._core.options import ACTIVATIONS
 from normkit._cpu.runtime import buffers, kernels
 from normkit._cpu.schedule import choose, cuts
 from tests.contract.backends import Cpu
-from tests.contract.cases import add_mask, call, draw, every, with_residual_in
+from tests.contract.cases import DTYPES, MASKS, add_mask, call, draw, every, with_residual_in
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
 
@@ -119,3 +120,34 @@ def test_any_shape_with_any_caches(seed, monkeypatch):
         if rng.random() < 0.3:
             add_mask(case, "positions")
         case.check(Guarded())
+
+
+@every(
+    [
+        call("layer", 9, 733, activation="gelu"),
+        call("group", 2, 4, 1301, groups=2, activation="silu", skip=True),
+        call("batch", 301, 155, activation="silu"),
+    ]
+)
+def test_epilogues_that_pass_the_cache(call, monkeypatch):
+    pretend_caches(monkeypatch, first=4096, last=1)
+    draw(call, mean=3).check(Guarded())
+
+
+@pytest.mark.parametrize("seed", range(200))
+def test_any_epilogue_with_any_caches(seed, monkeypatch, request):
+    """Nearly every seed compiles two kernels."""
+    if not request.config.getoption("huge"):
+        pytest.skip("needs --huge")
+    rng = np.random.default_rng(seed)
+    pretend_caches(monkeypatch, first=512 << rng.integers(7), last=rng.choice([1, 2**30]))
+    activation = ACTIVATIONS[seed % len(ACTIVATIONS)]
+    shaped = any_call(rng)
+    if shaped.norm == "layer_norm" and rng.random() < 0.4:
+        shaped = call("add_layer", *shaped.shape, dropout=rng.choice([0, 0.3]), seed=1)
+    dtype = DTYPES[rng.choice(list(DTYPES), p=[0.5, 0.2, 0.15, 0.15])]
+    skip = activation is None or rng.random() < 0.5
+    case = draw(shaped, dtype, mean=3, activation=activation, skip=skip)
+    if rng.random() < 0.5:
+        add_mask(case, rng.choice(MASKS[:6]))
+    case.check(Guarded())

@@ -7,7 +7,7 @@ additions hide each other's latency. A run's bits are the same in a bunch and al
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import reduce
 from typing import Any, NamedTuple, TypeAlias
 
@@ -24,12 +24,14 @@ from normkit._cpu.simd.vector import (
     Value,
     constant,
     either,
+    in_lockstep,
     loop,
     repeat,
     short_vectors,
     vectors,
     when,
     where,
+    wide_vectors,
 )
 
 
@@ -49,8 +51,12 @@ class Bunch(NamedTuple):
     def pairs(self) -> list[tuple[Run, Statistic]]:
         return list(zip(self.runs, self.statistics, strict=True))
 
-    def _sums(self, fields: int, terms: Callable[[Lanes], list[Term]]) -> list[Value]:
-        return sum_runs(self.length, (len(self.runs), fields), self.job.real, terms)
+    def _width(self, writing: bool) -> int:
+        return LANES * max(self.job.variant.vectors_at_once(writing) // len(self.runs), 1)
+
+    def sums(self, fields: int, terms: Callable[[Lanes], list[Term]]) -> list[Value]:
+        shape = len(self.runs), fields
+        return sum_runs(self.length, shape, self.job.real, terms, self._width(writing=False))
 
     def sum_deviations(self) -> list[Value]:
         """The sums of d and d², and the number of valid elements."""
@@ -61,14 +67,18 @@ class Bunch(NamedTuple):
                 run.summed(at)
             return found
 
-        return [*self._sums(2 + self.job.variant.masks_elements, terms), self.length.to(F64)][:3]
+        return [*self.sums(2 + self.job.variant.masks_elements, terms), self.length.to(F64)][:3]
 
-    def gradient_factors(self, at: Lanes, *operands: Any) -> list[tuple[Value, Value]]:
-        """Each run's, from the statistics, the weight and the bias, which are as in `write`."""
-        factors = self._each(Run.gradient_factors, at, operands)
+    def gradient_factors(self, at: Lanes, *operands: Any) -> Iterator[tuple[Value, Value]]:
+        """Each run's, from the statistics, the weight and the bias, which are as in `write`.
+
+        Once all have been taken, z's gradients are stored where they are wanted.
+        """
+        yield from self._each(Run.gradient_factors, at, operands, writing=False)
         for run in self.runs:
+            if self.job.variant.sums_prefetch:
+                run.prefetch(at, self.job.write_ahead, writing=False)
             run.keep(at)
-        return factors
 
     def sum_gradients(self, *parameters: Any) -> list[Value]:
         """The sums of dz and dz * h."""
@@ -77,11 +87,11 @@ class Bunch(NamedTuple):
             factors = self.gradient_factors(at, self.statistics, *parameters)
             return [term for dz, h in factors for term in (dz, (dz, h))]
 
-        return self._sums(2, terms)
+        return self.sums(2, terms)
 
     def to_sum(self) -> Iterator[Lanes]:
         """The places along the runs, with a prefetch where the data is not in cache."""
-        for at in vectors(self.length):
+        for at in wide_vectors(self.length, self._width(writing=False)):
             for run in self.runs if self.job.variant.streams else []:
                 run.prefetch(at, self.job.sum_ahead, writing=False)
             yield at
@@ -92,20 +102,24 @@ class Bunch(NamedTuple):
         An operand is a list of one value or pointer for each run, or the runs share it: a pointer,
         or a table of statistics.
         """
-        variant = self.job.variant
-        for at in self._past_cache() if variant.streams else vectors(self.length):
+        variant, width = self.job.variant, self._width(writing=True)
+        for at in self._past_cache(width) if variant.streams else wide_vectors(self.length, width):
             # All loads come first: one after a store with the same low address bits would wait.
-            results = self._each(formula, at, operands)
+            results = list(self._each(formula, at, operands, writing=True))
             for run, result in zip(self.runs, results, strict=True):
                 if variant.prefetches:
                     run.prefetch(at, self.job.write_ahead, writing=True)
                 run.write(at, result)
 
-    def _each(self, formula: Callable[..., Any], at: Lanes, operands: Any) -> list[Any]:
+    def _each(
+        self, formula: Callable[..., Any], at: Lanes, operands: Any, writing: bool
+    ) -> Iterable[Any]:
         columns = [self.values(operand, at) for operand in operands]
-        return [formula(run, at, *v) for run, *v in zip(self.runs, *columns, strict=True)]
+        results = (formula(run, at, *v) for run, *v in zip(self.runs, *columns, strict=True))
+        is_long = self.job.variant.vectors_at_once(writing) > 1
+        return in_lockstep(results) if is_long else results
 
-    def _past_cache(self) -> Iterator[Lanes]:
+    def _past_cache(self, least: int) -> Iterator[Lanes]:
         """Stores that pass the cache must be aligned, so the runs' first lanes go before them.
 
         They are a line wide: with several results, lines would leave the core half written.
@@ -119,11 +133,12 @@ class Bunch(NamedTuple):
             if past_cache:
                 yield from short_vectors(head)
             start = head if past_cache else constant(0)
-            width = max(LANES, LINE // itemsize) if past_cache else LANES
+            width = max(least, LINE // itemsize) if past_cache else least
             done.value = stop = start + ((self.length - start) & -width)
             for first in loop(start, stop, width):
                 yield Lanes(first, width=width, past_cache=past_cache)
-        yield from (at.shifted(done.value) for at in short_vectors(self.length - done.value))
+        rest = short_vectors if least == LANES else vectors
+        yield from (at.shifted(done.value) for at in rest(self.length - done.value))
 
     def skip(self) -> None:
         """For hidden runs in a pass that writes nothing."""

@@ -15,7 +15,7 @@ from normkit._cpu.kernels.channels import ChannelUnit
 from normkit._cpu.kernels.formulas import BIAS, MASK_BIT, WEIGHT, Run, Statistic, SwitchedRun
 from normkit._cpu.kernels.job import Job
 from normkit._cpu.kernels.settle import SAMPLE
-from normkit._cpu.kernels.sums import Term, plus, sum_runs
+from normkit._cpu.kernels.sums import Term, plus
 from normkit._cpu.kernels.unit import Unit
 from normkit._cpu.schedule.settings import CHAIN, SAMPLES, Masking
 from normkit._cpu.simd.machine import LANES
@@ -129,6 +129,8 @@ class Columns(ChannelUnit):
         job = self.job
         # Rows share their statistics and sums, so more of them take hardly more registers.
         size = min(16 // job.variant.compute.itemsize, most)
+        if job.variant.streams and job.variant.skip and sampling is None:
+            size = 1  # or there are more streams than the hardware's prefetch follows
         whole_rows, row_length = job.outer // job.fold, job.groups * self.lane_span
         first, step = part * job.part_rows, job.fold
         stop = first + job.part_rows
@@ -179,7 +181,7 @@ class Across(Columns):
 
         def terms(bunch: Bunch, operands: list[Any], at: Lanes) -> list[Any]:
             _, weights, _ = operands
-            factors = bunch.gradient_factors(at, *operands)
+            factors = list(bunch.gradient_factors(at, *operands))
             weighted = zip(bunch.runs, factors, bunch.values(weights, at), strict=True)
             sums.add(at, [[g := run.masked(at, dy * w), (g, h)] for run, (dy, h), w in weighted])
             return [term for dy, h in factors for term in (dy, (dy, h))]
@@ -197,8 +199,7 @@ class Across(Columns):
             for bunch in sums.over(self._bunches(part, example, hidden)):
                 each = partial(terms, bunch, self._operands(bunch, example))
                 if not job.variant.repeats_parameters:
-                    shape = len(bunch.runs), 2
-                    add_to_slots(bunch.places, sum_runs(bunch.length, shape, job.real, each))
+                    add_to_slots(bunch.places, bunch.sums(2, each))
                     continue
                 for at in bunch.to_sum():
                     for index, (dy, h) in enumerate(each(at)[1::2]):

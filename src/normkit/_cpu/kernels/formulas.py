@@ -244,6 +244,8 @@ class Run:
             others += [job.skip] if variant.skip and writing else []
         elif not (writing and variant.keeps_upstream):
             others += [job.dy, job.skip] if variant.skip and variant.finds_z else [job.dy]
+        if variant.keeps_upstream:
+            others.append(self._keeper)
         sources = [_in_x(job, ahead + self.start), *(each + ahead + self.start for each in others)]
         for source in sources:
             source.prefetch(at, level=2 if job.variant.streams else 1)

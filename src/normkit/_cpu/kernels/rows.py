@@ -11,7 +11,7 @@ from normkit._cpu.kernels import parameters
 from normkit._cpu.kernels.bunch import Bunch, Locate, bunch_numbers, bunches, visible
 from normkit._cpu.kernels.formulas import AddedRun, Run, Statistic
 from normkit._cpu.kernels.job import Job
-from normkit._cpu.kernels.sums import Term, Totals, sum_runs
+from normkit._cpu.kernels.sums import Term, Totals
 from normkit._cpu.kernels.unit import Unit
 from normkit._cpu.schedule.settings import CHAIN
 from normkit._cpu.simd.memory import Pointer, Table, choose
@@ -62,7 +62,6 @@ class Rows(Unit):
 
     def sum_gradients(self, part: Value) -> None:
         job = self.job
-        _, length = self._columns(part)
         if job.variant.row_parameters:
             self._sum_own_gradients(part)
             return
@@ -86,8 +85,7 @@ class Rows(Unit):
             for bunch in self._bunches(part, job.sum_bunched, hidden, rows):
                 for wanted in either(parameters.wanted(job)):
                     each = partial(terms, bunch, self._chain(part, bunch.first) if wanted else [])
-                    sums = sum_runs(length, (len(bunch.runs), 2), job.real, each)
-                    self._store_sums(part, bunch, sums)
+                    self._store_sums(part, bunch, bunch.sums(2, each))
 
     def differentiate(self, part: Value) -> None:
         for bunch in self._bunches(part, self.job.write_bunched, Bunch.clear):
@@ -120,8 +118,7 @@ class Rows(Unit):
                 store(bunch.runs[0], at, 0, 0)
 
         for bunch in self._bunches(part, job.sum_bunched, hidden):
-            sums = sum_runs(bunch.length, (len(bunch.runs), 2), job.real, partial(terms, bunch))
-            self._store_sums(part, bunch, sums)
+            self._store_sums(part, bunch, bunch.sums(2, partial(terms, bunch)))
 
     def _parameters(self, part: Value, bunch: Bunch) -> list[Any]:
         """The weight and the bias, as `Bunch.write` takes them."""

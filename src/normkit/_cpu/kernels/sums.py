@@ -27,10 +27,11 @@ from normkit._cpu.simd.vector import (
     loop,
     minimum,
     short_vectors,
+    shuffle,
     splat,
-    vectors,
     when,
     where,
+    wide_vectors,
 )
 
 _LINKS = 4  # chains that are added up before a sum leaves the vector registers
@@ -40,6 +41,12 @@ Term: TypeAlias = Value | tuple[Value, Value]
 
 def plus(total: Value, term: Term) -> Value:
     return fma(*term, total) if isinstance(term, tuple) else total + term
+
+
+def _one_vector(term: Any, first: int) -> Any:
+    if isinstance(term, tuple):
+        return tuple(_one_vector(factor, first) for factor in term)
+    return shuffle(term, term, range(first, first + LANES)) if term.width > LANES else term
 
 
 class Totals(NamedTuple):
@@ -95,12 +102,16 @@ class Chains:
 
 
 def sum_runs(
-    length: Value, shape: tuple[int, int], kind: ir.Type, terms: Callable[[Lanes], Sequence[Term]]
+    length: Value,
+    shape: tuple[int, int],
+    kind: ir.Type,
+    terms: Callable[[Lanes], Sequence[Term]],
+    width: int = LANES,
 ) -> list[Value]:
     """Sums along a few runs side by side. `shape` is the number of runs, and of sums for each.
 
     `terms` lists one run's terms after the other's, and gives 0 in inactive lanes. The result has
-    a float64 vector for each sum, with a lane for each run.
+    a float64 vector for each sum, with a lane for each run. The `width` changes no bits.
     """
     runs, fields = shape
     totals = [Totals.local(runs, kind) for _ in range(fields)]
@@ -109,8 +120,10 @@ def sum_runs(
 
     def chain(start: Any, size: Value) -> list[Value]:
         chains = Chains(runs * fields, kind)
-        for at in vectors(size):
-            chains.add(terms(at.shifted(start)))
+        for at in wide_vectors(size, width):
+            wide = terms(at.shifted(start))
+            for first in range(0, at.width, LANES):
+                chains.add([_one_vector(term, first) for term in wide])
         return chains.values
 
     # A short run gives the same bits either way, but spends half its time on the outer loops.

@@ -12,6 +12,7 @@ from llvmlite import ir
 from numba.core import types
 
 from normkit._cpu.kernels.job import HEAD, Job
+from normkit._cpu.simd.machine import LINE
 from normkit._cpu.simd.memory import fence
 from normkit._cpu.simd.vector import I64, VOID, Value, builder, either, emitting, loop
 from normkit._cpu.simd.words import c_call, read, stack, write
@@ -44,6 +45,10 @@ def run_tasks(
     task = ir.Function(emit.module, _FUNCTION, emit.module.get_unique_name("task"))
     task.linkage = "internal"
     task.attributes.add("noinline")
+    if (
+        job.variant.activation
+    ):  # these spill vectors, and one across two pages costs many times more
+        task.attributes.alignstack = LINE
     inner = ir.IRBuilder(task.append_basic_block())
     address, first, last, thread = map(Value, task.args)
     with emitting(inner):

@@ -90,7 +90,7 @@ class _Group:
         fields: int,
         length: Value,
         piece: Value,
-        *more: Value,
+        *more: Any,
     ) -> list[Value]:
         def each(number: Value) -> list[Term]:
             return terms(self.element(piece, number), self._active, self.statistic, *more)
@@ -153,7 +153,7 @@ class Transposed(Unit):
         job, channels = self.job, self._channels
 
         def weighted_sums(group: _Group, piece: Value) -> list[Term]:
-            affine = self._parameters(group, piece)
+            affine = self._parameters(group, piece) if job.variant.activation else (None, None)
             sums = group.sum_piece(_Element.gradient_terms, 2, job.piece_length, piece, *affine)
             for field, value in enumerate(sums):
                 self.chains.row(field)[Lanes((group.channel + piece) * LANES)] += value

@@ -10,6 +10,7 @@ import numpy as np
 
 from normkit._core.operands import BACKWARD, FORWARD, Operand
 from normkit._cpu.simd.machine import LINE, VECTOR_REGISTERS
+from normkit._math.epilogue import COSTLY
 
 CHAIN = 16  # terms that may be added in a row in the compute type
 SAMPLES = 32  # rows or places that give the first pivot, where a second pass would be dear
@@ -77,6 +78,11 @@ class Variant(NamedTuple):
         """Whether it reads the bias and the skip."""
         return self.forward or self.activation is not None
 
+    def vectors_at_once(self, writing: bool) -> int:
+        """How many it takes to hide the latency of a pass's activation, if that is long."""
+        activates = writing if self.forward else not (writing and self.keeps_upstream)
+        return 16 // self.compute.itemsize if activates and self.activation in COSTLY else 1
+
     @property
     def masks_elements(self) -> bool:
         return self.mask in (Masking.SWITCHES, Masking.ELEMENTS)
@@ -85,7 +91,13 @@ class Variant(NamedTuple):
     def prefetches(self) -> bool:
         """Whether the loops that write ask for what comes next."""
         streams = self.streams and self.family != Family.TRANSPOSED
-        return streams or (self.family == Family.ROWS and self.forward)
+        return (streams and not self.sums_prefetch) or (self.family == Family.ROWS and self.forward)
+
+    @property
+    def sums_prefetch(self) -> bool:
+        """Whether the loops that sum along a run do so instead, as they have more time for it."""
+        along_runs = self.family in (Family.ROWS, Family.PLANES)
+        return self.streams and along_runs and self.keeps_upstream and self.activation in COSTLY
 
 
 @dataclass

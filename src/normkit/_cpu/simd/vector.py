@@ -11,6 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import pairwise, zip_longest
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -264,6 +265,23 @@ def lane_numbers(width: int = LANES) -> Value:
     return Value(ir.VectorType(I32, width)(list(range(width))))
 
 
+def in_lockstep(results: Iterable[Any]) -> list[Any]:
+    """Lists what a generator computes, with the instructions for its items taken in turns.
+
+    A core looks too few instructions ahead to overlap long chains that follow each other. The items
+    must not store, or use each other's values.
+    """
+    block = builder().block
+    found, ends = [], [len(block.instructions)]
+    for result in results:
+        found.append(result)
+        ends.append(len(block.instructions))
+    if builder().block is block:  # or else there were branches
+        turns = zip_longest(*(block.instructions[a:b] for a, b in pairwise(ends)))
+        block.instructions[ends[0] :] = [each for turn in turns for each in turn if each]
+    return found
+
+
 class Cell:
     """A variable."""
 
@@ -353,6 +371,16 @@ def vectors(length: Value, past_cache: Value | None = None) -> Iterator[Lanes]:
             yield Lanes(start, past_cache=streaming)
     with when(whole < length):
         yield Lanes(whole, length - whole)
+
+
+def wide_vectors(length: Value, width: int) -> Iterator[Lanes]:
+    """As `vectors`, but with several as one for as long as the run has room."""
+    if width == LANES:
+        yield from vectors(length)
+        return
+    whole = length & -width
+    yield from (Lanes(start, width=width) for start in loop(0, whole, width))
+    yield from (at.shifted(whole) for at in vectors(length - whole))
 
 
 def short_vectors(length: Value) -> Iterator[Lanes]:
