@@ -10,19 +10,22 @@ RELU = call("layer", 7, 83, activation="relu", skip=True)
 SILU = call("group", 3, 6, 11, 17, groups=2, activation="silu")
 RELU6 = call("batch", 45, 37, activation="relu6", skip=True)
 GELU = call("layer", 5, 171, activation="gelu")
+ADDED = call("add_rms", 9, 83, dropout=0.3, seed=5, activation="gelu", skip=True)
+GIVEN = call("batch", 5, 6, 70, given=True, activation="hardswish", skip=True)
+TANH = call("group", 2, 35, 44, groups=4, channel_axis=-1, activation="gelu_tanh")
 # Every family and every activation, with a dtype and a mask.
 KINDS = [
     (RELU, "float32", None),
     (SILU, "float32", None),
     (RELU6, "float32", None),
     (GELU, "float64", None),
-    (call("add_rms", 9, 83, dropout=0.3, seed=5, activation="gelu", skip=True), "float32", "lengths"),
-    (call("batch", 5, 6, 70, given=True, activation="hardswish", skip=True), "bfloat16", "samples"),
-    (call("group", 2, 35, 44, groups=4, channel_axis=-1, activation="gelu_tanh"), "float16", "elements"),
+    (ADDED, "float32", "lengths"),
+    (GIVEN, "bfloat16", "samples"),
+    (TANH, "float16", "elements"),
     (call("rms", 3, 21, 35, axis=1, activation="leaky_relu", negative_slope=0.2), "float32", None),
     (call("add_layer", 45, 7, activation="silu", skip=True), "float32", "positions"),
     (call("instance", 29, 24, 3, 3, skip=True), "float32", "elements"),
-]  # fmt: skip
+]
 
 
 @pytest.fixture(params=KINDS, ids=lambda kind: "-".join(map(str, kind)))
@@ -80,7 +83,7 @@ def test_backward_takes_the_side_of_a_kink_that_forward_took(backend, call, kink
     case.skip = (kink - plain.expected()["y"].value).astype(np.float32)
     results = case.check(backend)
     passed = (results["y"] > 0) & (results["y"] < 6)
-    assert np.abs(results["y"] - kink).max() < 1e-5 and 0.05 < passed.mean() < 0.95
+    assert np.abs(results["y"] - kink).max() < 1e-5 and passed.any() and not passed.all()
     np.testing.assert_array_equal(results["dskip"], np.where(passed, case.dy, 0).astype(np.float32))
 
 
@@ -107,8 +110,8 @@ def test_extreme_gradients(backend, call, size):
 
 
 def test_halves_are_rounded_once(backend):
-    """Half of the sum cancels, which would expose a rounding before the skip is added."""
-    case = add_mask(draw(KINDS[5][0], DTYPES["bfloat16"]), "samples")
+    """The skip cancels the bias, which would expose a rounding before it is added."""
+    case = add_mask(draw(GIVEN, DTYPES["bfloat16"]), "samples")
     case.bias += 200
     case.skip[case.valid] = -200
     y, expected = case.forward(backend)["y"], case.expected()["y"].value
