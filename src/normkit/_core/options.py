@@ -6,7 +6,7 @@ import math
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 from normkit._core import checks
-from normkit._core.operands import Inputs
+from normkit._core.operands import PLACES
 
 Axis: TypeAlias = int | tuple[int, ...]
 
@@ -83,9 +83,15 @@ def checked_activation(activation: Any, negative_slope: Any) -> tuple[Any, float
     )
 
 
+_BEFORE_ACTIVATION = tuple(Options("", None))[: Options._fields.index("activation")]
+_BEFORE_SKIP = (None,) * PLACES.skip
+
+
 def with_epilogue(
     options: tuple[Any, ...], inputs: tuple[Any, ...], activation: Any, slope: Any, skip: Any
-) -> tuple[Options, Any]:
+) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
     """A call's bare options and inputs, with what follows its norm."""
-    named = Options(*options, activation=activation, negative_slope=slope)  # type: ignore[misc]
-    return named, Inputs(*inputs, skip=skip)
+    return (
+        (*options, *_BEFORE_ACTIVATION[len(options) :], activation, slope),
+        (*inputs, *_BEFORE_SKIP[len(inputs) :], skip),
+    )

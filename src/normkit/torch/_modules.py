@@ -26,6 +26,11 @@ def named_layers(model: nn.Module) -> dict[str, nn.Module]:
     return dict(model.named_modules())
 
 
+def _bias_option(bias: bool) -> dict[str, Any]:
+    """Older releases of PyTorch lack it."""
+    return {} if bias else {"bias": False}
+
+
 class NormkitLayer(nn.Module):
     # A converted subclass may well have an `activation` of its own.
     fused_activation: Activation = None
@@ -159,11 +164,11 @@ class GroupNorm(NormkitLayer, nn.GroupNorm):
         device: Any = None,
         dtype: Any = None,
         *,
+        bias: bool = True,
         activation: Activation = None,
         negative_slope: float = 0.01,
-        **others: Any,
     ) -> None:
-        super().__init__(num_groups, num_channels, eps, affine, device, dtype, **others)
+        super().__init__(num_groups, num_channels, eps, affine, device, dtype, **_bias_option(bias))
         self._fuse(activation, negative_slope)
 
     def forward(
@@ -196,12 +201,12 @@ class BatchNormLayer(NormkitLayer, _BatchNorm):
         device: Any = None,
         dtype: Any = None,
         *,
+        bias: bool = True,
         activation: Activation = None,
         negative_slope: float = 0.01,
-        **others: Any,
     ) -> None:
         options: Any = num_features, eps, momentum, affine, track_running_stats, device, dtype
-        super().__init__(*options, **others)
+        super().__init__(*options, **_bias_option(bias))
         self._fuse(activation, negative_slope)
 
     def forward(
@@ -253,12 +258,12 @@ class _InstanceNormLayer(NormkitLayer, _InstanceNorm):
         device: Any = None,
         dtype: Any = None,
         *,
+        bias: bool = True,
         activation: Activation = None,
         negative_slope: float = 0.01,
-        **others: Any,
     ) -> None:
         options: Any = num_features, eps, momentum, affine, track_running_stats, device, dtype
-        super().__init__(*options, **others)
+        super().__init__(*options, **_bias_option(bias))
         self._fuse(activation, negative_slope)
 
     def forward(
