@@ -78,8 +78,8 @@ class Backward:
             remember(self._programs, key, program := p.returning(None))
         program(given, saved)
 
-    def _staged(self, p: Steps, given: Any, marked: bool) -> tuple[Stage, dict[str, Any]]:
-        """The kernels, and the given arrays as these need them."""
+    def _staged(self, p: Steps, given: Any, marked: bool) -> tuple[Stage, Any, dict[str, Any]]:
+        """The kernels, the given arrays' forms, and those arrays as the kernels need them."""
         plan = self._plan
         p.follow(BackwardInputs(*p.arrays).x)
         forms = BackwardInputs(*(a if a is None else self._arrays.form(a) for a in given))
@@ -97,13 +97,13 @@ class Backward:
                 buffers[name] = p.converted(array, own, needed.get(name))
         if marked:
             p.check_marks(p.call(_marks_of, p.extra), BackwardInputs(*p.arrays), forms, buffers)
-        return stage, buffers
+        return stage, forms, buffers
 
     def program(
         self, wanted: Wanted, shares: bool, marked: bool, given: Any, steps: Any = Steps
     ) -> Compiled:
         plan, p = self._plan, steps(self._arrays, self._plan, len(given))
-        stage, buffers = self._staged(p, given, marked)
+        stage, forms, buffers = self._staged(p, given, marked)
         seed, broadcast = 0, set(filter(plan.broadcasts, _PARAMETERS))
         if plan.problem.dropout:
             seed = p.call(_seed_of, p.extra) if marked else p.extra

@@ -233,9 +233,9 @@ class Transposed(Unit):
             bunch.write(lambda run, at, value: value, self._flat(self._length).row(bunch.first))
         if job.variant.mask == Masking.RUNS:  # the total and its gradient were written as if valid
             for example in loop(self.example, self.example + self.examples):
-                run = Run(job, example * self._length, example * job.mask_batch)
-                with when(run.skipped):
-                    run.clear(self._length)
+                whole = Run(job, example * self._length, example * job.mask_batch)
+                with when(whole.skipped):
+                    whole.clear(self._length)
 
     def _copy_in(self, which: int, read: Callable[..., Value]) -> None:
         for bunch in self._bunches():

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import zip_longest
 from typing import Any
 
 import ml_dtypes
@@ -108,7 +107,9 @@ def marks(sizes: list[int], gaps: tuple[int, int], stats_bytes: int, chip: Chip)
     shares = [max(ceil_div(size, blocks * threads), faults.PROBE) for size in sizes]
     samples = tuple(
         faults.Sample(size, share, share - faults.PROBE + 1, Divisor.of(run or 1), gap)
-        for size, share, (run, gap) in zip_longest(sizes, shares, [gaps], fillvalue=(0, 0))
+        for size, share, (run, gap) in zip(
+            sizes, shares, [gaps, *[(0, 0)] * len(sizes)], strict=False
+        )
     )
     teams, variant = Teams.of(1, threads, threads), Specialization(faults.marks, Marks, FLOAT64)
     return Launch(
