@@ -11,6 +11,7 @@ import normkit as nk
 from normkit import layers
 from normkit._arrays import gpu
 from normkit._arrays.device import Staged
+from normkit._core.options import with_epilogue
 from normkit.torch import _operators, _tensors
 from normkit.torch._running import Running, tracked_on_gpu
 from tests.contract.cases import call, draw, every
@@ -86,6 +87,28 @@ def test_a_torch_batch_norm_takes_three_launches(driver, tensors):
     whole = tensors.put(torch.zeros(3, dtype=torch.int64))
     assert tracked_on_gpu(("batch_norm", 1, 1e-5), inputs, Running(whole, whole, None, 0.1)) is None
     assert len(driver.launches) == 6
+
+
+def test_tracking_takes_the_epilogue_along(driver, tensors, monkeypatch):
+    theirs, (x, skip, dy) = torch.nn.BatchNorm1d(3), torch.randn(3, 9, 3)
+    leaves = x.requires_grad_(), *theirs.parameters(), skip.requires_grad_()
+    *inputs, placed_skip = placed = tuple(map(tensors.put, leaves))
+    buffers = tuple(map(tensors.put, theirs.buffers()))
+    fused = with_epilogue(("batch_norm", 1, 1e-5), tuple(inputs), "relu", 0.01, placed_skip)
+    y, expected = tracked_on_gpu(*fused, Running(*buffers, 0.1)), (theirs(x) + skip).relu()
+    assert len(driver.launches) == 3
+    assert_close((y, buffers), (expected, tuple(theirs.buffers())))
+    gradients = torch.autograd.grad(y, placed, tensors.put(dy))
+    assert_close(gradients, torch.autograd.grad(expected, leaves, dy))
+
+    arrays = gpu.staging()
+    monkeypatch.setattr(layers, "arrays_of", lambda _: arrays)
+    monkeypatch.setattr(layers, "library_of", {Staged: "CUDA"}.get)
+    layer = nk.BatchNorm(3, activation="relu").to(arrays.upload)
+    x, skip, dy = (arrays.upload(each.detach().numpy()) for each in (x, skip, dy))
+    assert_close(arrays.download(layer(x, skip=skip)), expected.detach().numpy())
+    layer.backward(dy)
+    assert_close(arrays.download(layer.skip_grad), gradients[-1].numpy())
 
 
 def test_the_operators_cast_nothing_for_a_narrow_x(driver, tensors, monkeypatch):
