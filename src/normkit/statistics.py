@@ -81,11 +81,10 @@ def update_running(
 
 def _average(mean: Array, var: Array, batches: Any, m: Moments, unbiased: bool) -> Any:
     """One count cannot tell which channels have had no batch yet, so these get a mean of -0."""
-    if NAMESPACES[type(batches)] is NUMPY:
-        batches = np.asarray(batches).tolist()  # which any library takes
-    space, (mean, var, batches, _) = common(
-        mean=mean, var=var, batches=batches, m=unpack("m", m)[1].mean
-    )
+    space, (mean, var, _) = common(mean=mean, var=var, m=unpack("m", m)[1].mean)
+    if NAMESPACES[type(batches)] is NUMPY and not np.ndim(batches):  # it suits any library
+        batches = space.xp.full_like(space.wide(mean), int(batches))
+    space, (mean, var, batches) = common(mean=mean, var=var, batches=batches)
     if batches.shape not in ((), mean.shape):
         shape = tuple(batches.shape)
         raise ValueError(f"batches has shape {shape}: expected a number, or the shape of mean")

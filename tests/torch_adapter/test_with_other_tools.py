@@ -63,11 +63,12 @@ def test_each_channel_averages_its_own_batches(way, skipped):
     assert layer.state_dict().keys() == torch.nn.BatchNorm1d(2).state_dict().keys()
 
 
-def test_one_count_tells_a_channel_without_batches_from_a_standard_one():
-    state = np.zeros(2), np.ones(2)
+@pytest.mark.parametrize("put", [np.array, torch.tensor], ids=["NumPy", "PyTorch"])
+def test_one_count_tells_a_channel_without_batches_from_a_standard_one(put):
+    state = put([0.0, 0.0]), put([1.0, 1.0])
     for number, m in enumerate([([3, 0], [0, 0], [1, 0]), ([3, 3], [100, 100], [1, 1])]):
         options = {"momentum": None, "batches": number, "unbiased": False}
-        state = nk.update_running(*state, nk.Moments(*m), **options)
+        state = nk.update_running(*state, nk.Moments(*map(put, m)), **options)
     assert state[0].tolist() == [50, 100]
 
 

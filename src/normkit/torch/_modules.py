@@ -153,11 +153,27 @@ class BatchNormLayer(NormkitLayer, _BatchNorm):
 
     def reset_running_stats(self) -> None:
         super().reset_running_stats()
-        self._missed = None
+        self._recount(None)
 
     def _load_from_state_dict(self, *arguments: Any, **options: Any) -> None:
         super()._load_from_state_dict(*arguments, **options)
-        self._missed = None
+        self._recount(None)
+
+    def _apply(self, *arguments: Any, **options: Any) -> Any:
+        super()._apply(*arguments, **options)
+        self._recount(self._missed)
+        return self
+
+    def _recount(self, known: Tensor | None) -> None:
+        """Ahead of the first call, which would otherwise be compiled twice."""
+        mean, var, batches = self.running_mean, self.running_var, self.num_batches_tracked
+        self._missed = known
+        if self.momentum is None and all(_has_values(each) for each in (mean, var, batches)):
+            self._missed_batches(mean, var, batches)  # type: ignore[arg-type]
+
+
+def _has_values(buffer: Tensor | None) -> bool:
+    return buffer is not None and not buffer.is_meta
 
 
 class BatchNorm1d(BatchNormLayer, nn.BatchNorm1d):
