@@ -388,8 +388,8 @@ class _Tracking(_OverChannels):
         if self.activation is not None or skip is not None:
             options, inputs = self._with_epilogue(options, inputs, skip)
         (operation, inputs), state = prepare(arrays_of(x), options, inputs), self._running()
-        program = tracking(operation, state, self._momentum, self.unbiased)
-        result = program and program(inputs, state)
+        program = tracking(operation, state, self._momentum is None, self.unbiased)
+        result = program and program(inputs, (*state, self._momentum))
         if result is None or inputs[PLACES.mask] is mask:
             return result
         return exposed(operation.arrays, mask, result, True)

@@ -13,7 +13,7 @@ from normkit._arrays import gpu
 from normkit._arrays.device import Staged
 from normkit._core.options import with_epilogue
 from normkit.torch import _operators, _tensors
-from normkit.torch._running import Running, tracked_on_gpu
+from normkit.torch._running import _TRACKED, Running, tracked_on_gpu
 from tests.contract.cases import call, draw, every
 
 
@@ -67,7 +67,8 @@ class OnStandIn(_tensors.TensorArrays):
 def tensors(driver, monkeypatch):
     torch.manual_seed(0)
     monkeypatch.setitem(_tensors.ARRAYS, torch.device("cpu"), arrays := OnStandIn(driver))
-    return arrays
+    yield arrays
+    _TRACKED.programs.clear()
 
 
 def test_a_torch_batch_norm_takes_three_launches(driver, tensors):
@@ -99,7 +100,7 @@ def test_tracking_takes_the_epilogue_along(driver, tensors, monkeypatch):
     *inputs, placed_skip = placed = tuple(map(tensors.put, leaves))
     buffers = tuple(map(tensors.put, theirs.buffers()))
     fused = with_epilogue(("batch_norm", 1, 1e-5), tuple(inputs), "relu", 0.01, placed_skip)
-    y, expected = tracked_on_gpu(*fused, Running(*buffers, 0.1)), (theirs(x) + skip).relu()
+    y, expected = tracked_on_gpu(*fused, Running(*buffers, None, 0.1)), (theirs(x) + skip).relu()
     assert len(driver.launches) == 3
     assert_close((y, buffers), (expected, tuple(theirs.buffers())))
     gradients = torch.autograd.grad(y, placed, tensors.put(dy))
@@ -113,6 +114,19 @@ def test_tracking_takes_the_epilogue_along(driver, tensors, monkeypatch):
     assert_close(arrays.download(layer(x, skip=skip)), expected.detach().numpy())
     layer.backward(dy)
     assert_close(arrays.download(layer.skip_grad), gradients[-1].numpy())
+
+
+def test_a_repeated_torch_batch_norm_is_not_planned_again(driver, tensors, monkeypatch):
+    x, theirs = torch.randn(9, 3), torch.nn.BatchNorm1d(3)
+    with torch.no_grad():
+        inputs = tuple(tensors.put(t.detach()) for t in (x, *theirs.parameters()))
+        buffers = tuple(map(tensors.put, theirs.buffers()))
+        for theirs.momentum in (0.1, 0.5, 0.9):
+            y = tracked_on_gpu(
+                ("batch_norm", 1, 1e-5), inputs, Running(*buffers, None, theirs.momentum)
+            )
+            assert_close((y, buffers), (theirs(x), tuple(theirs.buffers())))
+            monkeypatch.setattr("normkit.torch._running.prepare", None)
 
 
 def test_the_operators_cast_nothing_for_a_narrow_x(driver, tensors, monkeypatch):

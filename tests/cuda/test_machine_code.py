@@ -77,7 +77,7 @@ def test_every_kernel_assembles_for_ampere(problem):
 def test_the_helper_kernels_assemble(capability):
     source, target = Form((5,), (8,), np.dtype(np.int64)), Form((5,), (2,), np.dtype(np.float16))
     assembled(schedule.copy(target, source, False, H100), capability)
-    assembled(schedule.running(Rule(target.dtype, 0.1, True), 5, H100), capability)
+    assembled(schedule.running(Rule(target.dtype, False, True), 5, H100), capability)
 
 
 @pytest.mark.parametrize(
@@ -123,7 +123,9 @@ def test_the_disk_cache(monkeypatch, tmp_path):
         compiled.append(arguments)
         return original_to_ir(*arguments)
 
-    first, second = (schedule.running(Rule(np.dtype(d), 0.1, True), 5, H100) for d in ("f2", "f4"))
+    first, second = (
+        schedule.running(Rule(np.dtype(d), False, True), 5, H100) for d in ("f2", "f4")
+    )
     monkeypatch.setattr(compile, "to_ir", to_ir)
     monkeypatch.setattr("numba.config.CACHE_DIR", str(tmp_path))
 

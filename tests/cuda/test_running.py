@@ -30,7 +30,9 @@ def test_it_follows_advance(staging, dtype, momentum, unbiased, counted, usable,
     addresses = staging.addresses(
         (*staged[:3], staged[3] if counted else None, None if momentum else staged[4])
     )
-    updater(staging.device, Rule(mean.dtype, momentum, unbiased), channels)(addresses, 0)
+    updater(staging.device, Rule(mean.dtype, momentum is None, unbiased), channels)(
+        (*addresses, momentum or 0.0), 0
+    )
     new_mean, new_var, new_batches, new_missed = map(staging.download, staged[1:])
     np.testing.assert_array_max_ulp(new_mean, expected[0])
     np.testing.assert_array_max_ulp(new_var, expected[1])

@@ -80,7 +80,7 @@ COMMON = {
 def launches(problem, chip):
     plans = [schedule.forward, schedule.backward]
     if problem.layout in (PLANES, COLUMNS) and problem.given is None:
-        plans.append(partial(schedule.tracking, rule=Rule(SINGLE, 0.1, True)))
+        plans.append(partial(schedule.tracking, rule=Rule(SINGLE, False, True)))
     return [launch for plan in plans for launch in plan(problem, chip, True).launches]
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from operator import add
 from typing import Any
 
 import numpy as np
@@ -147,7 +146,7 @@ class Operation:
         """`forward`, as a function of the inputs and the seed.
 
         Unless `usable` is None, what `Outs.target` gave and `out` itself precede the inputs. With
-        a `rule`, which is for batch norm on a GPU, the `RUNNING` arrays take the seed's place.
+        a `rule`, which is for batch norm on a GPU, `RUNNING` and the momentum are the seed.
         `marked` asks for marks even though the library counts changes.
         """
         return _PROGRAMS[self, keep, seeded, usable, rule, marked]
@@ -174,7 +173,7 @@ class Operation:
         if rule is None:
             p.launch(stage.kernels, "forward", buffers, seed)
         else:
-            p.call(stage.kernels.tracking(rule), self.arrays, p.call(add, buffers, p.extra), seed)
+            p.call(stage.kernels.tracking(rule), self.arrays, buffers, p.extra)
         marks = p.marks(buffers, total) if keep and (marked or self.arrays.needs_marks) else None
 
         if usable is False:

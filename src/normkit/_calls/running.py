@@ -50,25 +50,26 @@ def updater(
         return None
     from normkit._cuda.runtime import launch
 
-    device = launch.open_device(gpu)
+    rule = Rule(mean.dtype, cumulative, unbiased)
+    kernel = launch.updater(launch.open_device(gpu), rule, *mean.shape)
 
     def update(buffers: tuple[Array, ...], momentum: float | None) -> bool:
-        kernel = launch.updater(device, Rule(mean.dtype, momentum, unbiased), *mean.shape)
-        kernel(arrays.addresses(buffers), arrays.stream())
+        kernel((*arrays.addresses(buffers), momentum or 0.0), arrays.stream())
         return True
 
     return update
 
 
 def tracking(
-    operation: Operation, running: tuple[Array, ...], momentum: float | None, unbiased: bool
+    operation: Operation, running: tuple[Array, ...], cumulative: bool, unbiased: bool
 ) -> Compiled | None:
     """Batch norm's program on a GPU that also updates the `RUNNING` arrays, if these allow it.
 
-    It takes the inputs and those arrays, keeps a `Saved`, and launches no kernel for the update.
+    It takes the inputs, and those arrays with the momentum. It keeps a `Saved`, and launches no
+    kernel for the update.
     """
     arrays, plan = operation.arrays, operation.plan
-    key = operation, momentum, unbiased, (fingerprint := arrays.fingerprint(running))
+    key = operation, cumulative, unbiased, (fingerprint := arrays.fingerprint(running))
     if program := arrays.prepared.get(key):
         return program
     try:
@@ -80,7 +81,7 @@ def tracking(
         return None
     if plan.problem.sets > 1 or not _fit(plan.moments, *forms):
         return None
-    program = operation.program(True, False, None, Rule(forms[0].dtype, momentum, unbiased))
+    program = operation.program(True, False, None, Rule(forms[0].dtype, cumulative, unbiased))
     remember(arrays.prepared, fingerprint and key, program)
     return program
 

@@ -123,7 +123,7 @@ class Rule(NamedTuple):
     """How running statistics take in a batch."""
 
     dtype: np.dtype  # theirs
-    momentum: float | None  # None weights all batches equally
+    cumulative: bool  # all batches weigh the same, and there is no momentum
     unbiased: bool
 
 

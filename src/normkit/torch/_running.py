@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+from operator import getitem
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling, is_exporting
 
-from normkit._calls.operation import prepare
+from normkit._calls.operation import prepare, validating
 from normkit._calls.running import tracking, updater
-from normkit._core.operands import PLACES
+from normkit._core.operands import INPUTS, RUNNING, Inputs
 from normkit._native.memo import Memo
+from normkit._native.program import Program
 from normkit.torch._context import direct, needs_graph, recomputing, unwrapped, watched
 from normkit.torch._eager import differentiable
 from normkit.torch._tensors import ARRAYS, NUMPY_DTYPES
@@ -43,18 +45,32 @@ def running_of(
 
 def tracked_on_gpu(options: tuple[Any, ...], inputs: tuple[Any, ...], running: Running) -> Any:
     """Batch norm's y, by kernels that `track` as well. None if the call has to take two steps."""
-    buffers = running[:-1]
-    if is_dynamo_compiling() or not direct(inputs + buffers) or recomputing():
+    if is_dynamo_compiling() or watched() or recomputing():
         return None
-    device = inputs[PLACES.x].device
-    if running.mean.device != device or (arrays := ARRAYS[device]) is None:
+    way = tuple(options), running.momentum is None, torch.is_grad_enabled()
+    return _TRACKED.call(*way, running[:-1] + inputs, running)
+
+
+def _first_tracked(*arguments: Any) -> Any:
+    options, cumulative, _, tensors, running = arguments
+    buffers, inputs = running[:-1], Inputs(*tensors[len(RUNNING) :])
+    device = inputs.x.device
+    if not direct(tensors) or running.mean.device != device or (arrays := ARRAYS[device]) is None:
         return None
-    operation, inputs = prepare(arrays, options, tuple(map(unwrapped, inputs)))
-    if (program := tracking(operation, buffers, running.momentum, True)) is None:
+    inputs = Inputs(*map(unwrapped, inputs))
+    operation, accepted = prepare(arrays, options, inputs)
+    if (forward := tracking(operation, buffers, cumulative, True)) is None:
         return None
-    if needs_graph(*inputs):
-        return differentiable(program, False)(inputs, buffers)
-    return program(inputs, buffers)[0]
+    forward = differentiable(forward, True) if needs_graph(*inputs) else forward
+    if accepted.mask is not inputs.mask:
+        forward = validating(arrays, forward)
+    p = Program(len(RUNNING) + len(INPUTS))
+    y = p.call(getitem, p.call(forward, Inputs(*p.arrays[len(RUNNING) :]), p.extra), 0)
+    _TRACKED.teach(program := p.returning(y), *arguments)
+    return program(buffers + inputs, running)
+
+
+_TRACKED = Memo(_first_tracked)
 
 
 def track(running: Running, fields: Tensor) -> None:

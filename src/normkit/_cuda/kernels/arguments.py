@@ -19,8 +19,8 @@ CHAIN = 16
 
 # Dropout's seed is `seed`, plus what `seed_at` points to: a CUDA graph replays its arguments.
 # `first_row` is that of the block's set.
-_OWN = "scratch", "seed_at", "first_row", "seed"
-SCALARS = _OWN[-2:]  # all other fields are pointers
+_OWN = "scratch", "seed_at", "first_row", "seed", "momentum"
+SCALARS = {"first_row": "uint64", "seed": "uint64", "momentum": "float64"}  # the rest are pointers
 Forward = named_tuple("Forward", FORWARD + RUNNING, *_OWN)
 Backward = named_tuple("Backward", BACKWARD, *_OWN)
 # These two take arrays as bytes.
@@ -42,7 +42,7 @@ class Running(NamedTuple):
     running_var: Any
     batches: Any
     missed: Any
-    seed: Any
+    momentum: Any
 
 
 STREAMED = frozenset(names(FORWARD + BACKWARD, Role.DATA))

@@ -20,7 +20,6 @@ class Update(NamedTuple):
     block: Teams
     channels: int
     cumulative: int  # whether the momentum is 1 / batches
-    momentum: float
     unbiased: int
     largest: float  # of the statistics' dtype
 
@@ -35,7 +34,7 @@ def advance_running(io: Any, update: Update) -> None:
         exists = at < channels
         missed = load(io.missed, at, exists & present(io.missed), DOUBLE)
         missed = where((missed >= 0) & (missed < batches), missed, 0)
-        momentum = where(update.cumulative != 0, 1 / (batches - missed), update.momentum)
+        momentum = where(update.cumulative != 0, 1 / (batches - missed), io.momentum)
         count = load(io.moments, at, exists, DOUBLE)
         mean = load(io.moments + channels, at, exists, DOUBLE)
         var = load(io.moments + 3 * channels, at, exists, DOUBLE)

@@ -117,6 +117,8 @@ def fma(e: Emitter, a: Emitted, b: Emitted, c: Emitted) -> Emitted:
 def moved(e: Emitter, buffers: Emitted, steps: Emitted, times: Emitted) -> Emitted:
     (count,), result = e.elements(times.llvm), buffers.llvm
     for index, kind in enumerate(buffers.type):
+        if isinstance(kind, types.Float):
+            continue
         word = e.extract_value(result, index)
         step = e.mul(e.extract_value(steps.llvm, index), count)
         if isinstance(kind, PointerType):

@@ -43,7 +43,7 @@ def symbol(code: bytes) -> bytes:
 def to_ir(variant: Specialization, arguments: tuple[Any, ...]) -> bytes:
     """It links for any supported GPU. Only the types of `arguments` matter."""
     fields = [
-        types.uint64
+        getattr(types, SCALARS[name])
         if name in SCALARS
         else PointerType(variant.pointer_dtype(name), name in STREAMED)
         for name in variant.buffers._fields

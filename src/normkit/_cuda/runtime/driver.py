@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver
 
-from normkit._cuda.kernels.arguments import Specialization
+from normkit._cuda.kernels.arguments import SCALARS, Specialization
 from normkit._cuda.runtime import compile
 from normkit._cuda.schedule import Chip, Launch
 
@@ -141,7 +141,10 @@ class Gpu:
         for launch in launches:
             scalars = _scalars(launch.arguments)
             fixed = struct.pack("".join(_CODES[type(scalar)] for scalar in scalars), *scalars)
-            layout = struct.Struct(f"Q{len(launch.variant.buffers._fields)}Q{len(fixed)}s")
+            words = [
+                "d" if SCALARS.get(n) == "float64" else "Q" for n in launch.variant.buffers._fields
+            ]
+            layout = struct.Struct(f"Q{''.join(words)}{len(fixed)}s")
             grid = self._function(launch), launch.blocks, launch.threads, launch.shared
             steps.append((layout.pack_into, layout.size - 8, fixed, *grid))
         context, get_context, queue = self._context, driver.cuCtxGetCurrent, driver.cuLaunchKernel

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Sequence
-from functools import cache, lru_cache
+from functools import cache
 from operator import itemgetter, not_
 from typing import Any, Protocol
 
@@ -48,11 +48,9 @@ def open_device(ordinal: int | None) -> Device:
     return _device(ordinal or 0)
 
 
-@lru_cache(maxsize=256)
-def updater(device: Device, rule: Rule, channels: int) -> Callable[[tuple[int, ...], int], None]:
-    """It takes the addresses of the moments' fields and of `RUNNING`, and a stream."""
-    run = device.program([schedule.running(rule, channels, device.chip)])
-    return lambda addresses, stream: run((*addresses, 0), stream)
+def updater(device: Device, rule: Rule, channels: int) -> Callable[[tuple[Any, ...], int], None]:
+    """It takes the addresses of the moments and of `RUNNING` with the momentum, and a stream."""
+    return device.program([schedule.running(rule, channels, device.chip)])
 
 
 def marker(
@@ -106,7 +104,9 @@ class _Launcher:
         self._absent = (0,) * len(RUNNING) if operands is FORWARD else ()
         self._programs: dict[Hashable, Any] = {}
 
-    def __call__(self, arrays: Arrays, buffers: tuple[Array, ...], seed: Any) -> None:
+    def __call__(
+        self, arrays: Arrays, buffers: tuple[Array, ...], seed: Any, momentum: float = 0.0
+    ) -> None:
         addresses = arrays.addresses(buffers)
         aligned = math.gcd(WIDEST_ACCESS, *self._in_chunks(addresses)) == WIDEST_ACCESS
         key = arrays, aligned, *map(not_, addresses)
@@ -118,7 +118,7 @@ class _Launcher:
         # Allocators order reuse by stream, so scratch may be dropped once the work is queued.
         scratch = new_scratch and (new_scratch(),)
         own = arrays.addresses(scratch) if scratch else (0,)
-        run((*addresses, *self._absent, *own, *seeds), arrays.stream())
+        run((*addresses, *self._absent, *own, *seeds, momentum), arrays.stream())
 
     def _prepare(self, arrays: Arrays, aligned: bool, addresses: tuple[int, ...]) -> Any:
         problem, chip = self._problem, self._device.chip
@@ -142,5 +142,10 @@ class CudaKernels:
         self.backward: Any = _Launcher(problem, device, BACKWARD)
 
     def tracking(self, rule: Rule) -> Callable[..., None]:
-        """`forward` of a batch norm, whose buffers end with `RUNNING`, which it updates."""
-        return _Launcher(self._problem, self._device, FORWARD + RUNNING, rule)
+        """Batch norm's `forward`. In the seed's place it takes `RUNNING` and then the momentum."""
+        launch = _Launcher(self._problem, self._device, FORWARD + RUNNING, rule)
+
+        def track(arrays: Arrays, buffers: tuple[Array, ...], running: tuple[Any, ...]) -> None:
+            launch(arrays, buffers + running[:-1], 0, running[-1] or 0.0)
+
+        return track

@@ -130,7 +130,7 @@ def expose(mask: Form, sizes: tuple[int, ...], chip: Chip) -> Launch:
 
 def _update(rule: Rule, channels: int, threads: int) -> Update:
     largest = float(ml_dtypes.finfo(rule.dtype).max)
-    numbers = int(rule.momentum is None), float(rule.momentum or 0), int(rule.unbiased), largest
+    numbers = int(rule.cumulative), int(rule.unbiased), largest
     return Update(Teams.of(1, threads, threads), channels, *numbers)
 
 
