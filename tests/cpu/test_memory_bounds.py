@@ -140,7 +140,7 @@ def test_any_epilogue_with_any_caches(seed, monkeypatch, request):
     if not request.config.getoption("huge"):
         pytest.skip("needs --huge")
     rng = np.random.default_rng(seed)
-    pretend_caches(monkeypatch, first=512 << rng.integers(7), last=rng.choice([1, 2**30]))
+    pretend_caches(monkeypatch, first=512 << seed % 7, last=[1, 1, 2**30][seed % 3])
     activation = ACTIVATIONS[seed % len(ACTIVATIONS)]
     shaped = any_call(rng)
     if shaped.norm == "layer_norm" and rng.random() < 0.4:

@@ -51,12 +51,13 @@ class Bunch(NamedTuple):
     def pairs(self) -> list[tuple[Run, Statistic]]:
         return list(zip(self.runs, self.statistics, strict=True))
 
-    def _width(self, writing: bool) -> int:
+    def width(self, writing: bool) -> int:
+        """The elements of each run in one step of a pass."""
         return LANES * max(self.job.variant.vectors_at_once(writing) // len(self.runs), 1)
 
     def sums(self, fields: int, terms: Callable[[Lanes], list[Term]]) -> list[Value]:
         shape = len(self.runs), fields
-        return sum_runs(self.length, shape, self.job.real, terms, self._width(writing=False))
+        return sum_runs(self.length, shape, self.job.real, terms, self.width(writing=False))
 
     def sum_deviations(self) -> list[Value]:
         """The sums of d and d², and the number of valid elements."""
@@ -91,7 +92,7 @@ class Bunch(NamedTuple):
 
     def to_sum(self) -> Iterator[Lanes]:
         """The places along the runs, with a prefetch where the data is not in cache."""
-        for at in wide_vectors(self.length, self._width(writing=False)):
+        for at in wide_vectors(self.length, self.width(writing=False)):
             for run in self.runs if self.job.variant.streams else []:
                 run.prefetch(at, self.job.sum_ahead, writing=False)
             yield at
@@ -102,7 +103,7 @@ class Bunch(NamedTuple):
         An operand is a list of one value or pointer for each run, or the runs share it: a pointer,
         or a table of statistics.
         """
-        variant, width = self.job.variant, self._width(writing=True)
+        variant, width = self.job.variant, self.width(writing=True)
         for at in self._past_cache(width) if variant.streams else wide_vectors(self.length, width):
             # All loads come first: one after a store with the same low address bits would wait.
             results = list(self._each(formula, at, operands, writing=True))

@@ -11,7 +11,7 @@ from normkit._cpu.kernels import parameters
 from normkit._cpu.kernels.bunch import Bunch, Locate, bunch_numbers, bunches, visible
 from normkit._cpu.kernels.formulas import AddedRun, Run, Statistic
 from normkit._cpu.kernels.job import Job
-from normkit._cpu.kernels.sums import Term, Totals
+from normkit._cpu.kernels.sums import Term, Totals, sum_runs
 from normkit._cpu.kernels.unit import Unit
 from normkit._cpu.schedule.settings import CHAIN
 from normkit._cpu.simd.memory import Pointer, Table, choose
@@ -65,10 +65,11 @@ class Rows(Unit):
         if job.variant.row_parameters:
             self._sum_own_gradients(part)
             return
+        _, length = self._columns(part)
+        weight, bias = self._shared_parameters(part)
 
         def terms(bunch: Bunch, chains: list[Pointer], at: Lanes) -> list[Term]:
             found: list[Term] = []
-            weight, bias = self._parameters(part, bunch)
             weights, sums = weight[at], [chain[at.whole] for chain in chains]
             factors = bunch.gradient_factors(at, bunch.statistics, weight, bias)
             for run, (dy, h) in zip(bunch.runs, factors, strict=True):
@@ -85,7 +86,8 @@ class Rows(Unit):
             for bunch in self._bunches(part, job.sum_bunched, hidden, rows):
                 for wanted in either(parameters.wanted(job)):
                     each = partial(terms, bunch, self._chain(part, bunch.first) if wanted else [])
-                    self._store_sums(part, bunch, bunch.sums(2, each))
+                    shape, width = (len(bunch.runs), 2), bunch.width(writing=False)
+                    self._store_sums(part, bunch, sum_runs(length, shape, job.real, each, width))
 
     def differentiate(self, part: Value) -> None:
         for bunch in self._bunches(part, self.job.write_bunched, Bunch.clear):
@@ -120,11 +122,15 @@ class Rows(Unit):
         for bunch in self._bunches(part, job.sum_bunched, hidden):
             self._store_sums(part, bunch, bunch.sums(2, partial(terms, bunch)))
 
+    def _shared_parameters(self, part: Value) -> list[Pointer]:
+        channel, _ = self._columns(part)
+        return [self.weight.starting(channel), self.bias.starting(channel)]
+
     def _parameters(self, part: Value, bunch: Bunch) -> list[Any]:
         """The weight and the bias, as `Bunch.write` takes them."""
-        job, (channel, _) = self.job, self._columns(part)
+        job = self.job
         if not job.variant.row_parameters:
-            return [self.weight.starting(channel), self.bias.starting(channel)]
+            return self._shared_parameters(part)
 
         def each(address: Value, dtype: Any, absent: int) -> list[Any]:
             if dtype is None:
