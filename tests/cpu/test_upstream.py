@@ -9,7 +9,8 @@ from tests.reference import Exact, assert_within_bounds
 
 
 def backward(saved, dy, wanted=None, shares=False, means=None):
-    return saved.operation.gradients.call(wanted, shares, (dy, None, means, *saved.arrays), 0)
+    given = dy, None, means, *saved.arrays
+    return saved.operation.gradients.call(wanted, shares, False, given, 0)
 
 
 def test_dx_is_the_same_where_the_skip_wants_no_gradient():
