@@ -60,7 +60,7 @@ class NormkitNorm(torch.autograd.Function):
 @cache
 def _wanted(needs_input_grad: tuple[bool, ...]) -> tuple[str, ...]:
     _, *needed = needs_input_grad
-    named = zip(names(DIFFERENTIABLE), needed, strict=True)
+    named = zip(names(DIFFERENTIABLE), needed, strict=False)
     return tuple(name for name, is_needed in named if is_needed or name == "x")
 
 
@@ -76,16 +76,18 @@ _apply = super(torch.autograd.Function, NormkitNorm).apply
 NormkitNorm._backward_cls.apply = NormkitNorm.backward
 
 
-def differentiable(program: Compiled, keep: bool) -> Compiled:
+def differentiable(program: Compiled, keep: bool, skips: bool) -> Compiled:
     """A forward program that keeps, under autograd. Only `keep` passes the `Saved` on."""
-    return _DIFFERENTIABLE[program, keep]
+    return _DIFFERENTIABLE[program, keep, skips]
 
 
-def _differentiable(program: Compiled, keep: bool) -> Compiled:
+def _differentiable(program: Compiled, keep: bool, skips: bool) -> Compiled:
     p = Program(len(INPUTS))
     inputs = Inputs(*p.arrays)
     call = p.call(list, (program, inputs, p.extra))
-    result = p.call(_apply, call, *differentiable_of(inputs))
+    # Autograd takes time for each argument, even None, and lets backward return spare ones.
+    *others, skip = differentiable_of(inputs)
+    result = p.call(_apply, call, *others, *[skip] * skips)
     return p.returning((result, p.call(list.pop, call)) if keep else result)
 
 

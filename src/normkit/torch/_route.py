@@ -96,7 +96,7 @@ def _unwatched(*arguments: Any) -> Any:
         marked = keep and not graph and arrays.gpu is None
         program = operation.program(keep or graph, draws or seed is not None, marked=marked)
         if graph:
-            program = _eager.differentiable(program, keep)
+            program = _eager.differentiable(program, keep, inputs.skip is not None)
         if accepted.mask is not inputs.mask:
             program = validating(arrays, program)
         return _naming(finished(program)) if keep or draws else program

@@ -61,7 +61,8 @@ def _first_tracked(*arguments: Any) -> Any:
     operation, accepted = prepare(arrays, options, inputs)
     if (forward := tracking(operation, buffers, cumulative, True)) is None:
         return None
-    forward = differentiable(forward, True) if needs_graph(*inputs) else forward
+    if needs_graph(*inputs):
+        forward = differentiable(forward, True, inputs.skip is not None)
     if accepted.mask is not inputs.mask:
         forward = validating(arrays, forward)
     p = Program(len(RUNNING) + len(INPUTS))
