@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from normkit._cache import sources
 from normkit._calls.operation import prepare
 from normkit._calls.saved import differentiable_of, saved_inputs_of
 from normkit._core.arrays import Form
@@ -47,6 +48,7 @@ _NOT_KEPT = tuple(each.name for each in INPUTS if each.role is Role.DATA and not
 _like_x_of = attrgetter(*names(INPUTS, Role.DATA))
 _IS_PARAMETER = tuple(each.role is Role.PARAMETER for each in DIFFERENTIABLE)
 _taped_of = attrgetter(*names(TAPED))
+_TRACED_SOURCES = sources.digest("_core", "_math", "torch").hex()
 
 
 def forward(plan: Plan, inputs: Any, seed: Any) -> Any:
@@ -155,7 +157,16 @@ def _run_forward(*arguments: Any) -> tuple[Tensor, ...]:
     return _present(x, (y, total, stats, fields))
 
 
+def _key_compiler_caches() -> None:
+    """They keep what was traced through normkit's code, and would serve it after an upgrade."""
+    from torch._inductor import config
+
+    own = {"torch.ops.normkit.norm": _TRACED_SOURCES}  # a change in place would go unnoticed
+    config.unsafe_marked_cacheable_functions = config.unsafe_marked_cacheable_functions | own
+
+
 def _trace_forward(*arguments: Any) -> tuple[Tensor, ...]:
+    _key_compiler_caches()
     options, inputs, _ = unpacked(arguments)
     x, plan = inputs.x, plan_of(options, inputs)
     y = total = stats = fields = None
@@ -198,6 +209,7 @@ def _run_backward(dy: Tensor, dtotal: Any, stats: Tensor, order: Any, *arguments
 
 
 def _trace_backward(dy: Tensor, dtotal: Any, stats: Tensor, order: Any, *arguments: Any) -> Any:
+    _key_compiler_caches()
     options, inputs, _ = unpacked(arguments)
     plan, gradients = plan_of(options, inputs), []
     for each in DIFFERENTIABLE:
