@@ -9,7 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import normkit as nk
 import normkit.torch as nkt
 from normkit._math import dropout
-from normkit.torch import _dropout
+from normkit.torch import _dropout, _operators
 
 
 def gradient(x, weight, dy, change):
@@ -30,6 +30,43 @@ def test_a_change_in_a_compiled_function_leaves_the_gradient_right():
     expected = gradient(*arguments, False)
     compiled = torch.compile(gradient, fullgraph=True, backend="aot_eager")
     assert torch.equal(compiled(*arguments, True), expected)
+
+
+@pytest.mark.filterwarnings("error:Dynamo")
+@pytest.mark.parametrize("inference", [False, True])
+def test_a_compiled_backward_checks_the_inputs_of_an_eager_forward(inference):
+    def step(dy, saved, weight):
+        gradients = nk.backward(dy, saved)
+        weight -= gradients.weight  # which comes too late to matter
+        return gradients.x
+
+    step = torch.compile(step, backend="aot_eager")
+    with torch.inference_mode(inference):
+        x, weight, dy = torch.randn(6, 40), torch.randn(40), torch.randn(6, 40)
+        expected = gradient(x, weight, dy, False)
+        assert torch.equal(step(dy, nk.layer_norm_forward(x, weight)[1], weight), expected)
+        y, saved = nk.layer_norm_forward(x, weight)
+        x += y
+        with pytest.raises(RuntimeError, match="x has been modified"):
+            step(dy, saved, weight)
+        with pytest.raises(RuntimeError, match="x has been modified"):
+            torch.compile(lambda x: x * saved.moments.var[:, None], backend="aot_eager")(x)
+
+
+def test_an_upgrade_changes_the_key_of_pytorchs_compile_caches(monkeypatch):
+    from torch._inductor.codecache import FxGraphHashDetails  # AOTAutograd's key extends it
+
+    keys = []
+
+    def backend(graph, _):
+        keys.append(repr(FxGraphHashDetails(None, [], {}, []).inductor_config))
+        return graph
+
+    for version in ("old", "old", "new"):
+        monkeypatch.setattr(_operators, "_TRACED_SOURCES", version)
+        torch.compiler.reset()
+        torch.compile(lambda x: nk.layer_norm(x), backend=backend)(torch.randn(6, 40))
+    assert keys[0] == keys[1] != keys[2]
 
 
 @pytest.mark.parametrize("way", ["numpy", "restored", "function", "torch", "watched", "compiled"])

@@ -239,6 +239,9 @@ class SavedTensors:
             self.direct.operation.check_unchanged(self.direct)
 
     def backward(self, dy: Any, dtotal: Any) -> Gradients:
+        # An eager call made no copies, and a graph can read neither versions nor marks.
+        if is_dynamo_compiling() and self.versions is not None:
+            return _tracer().outside(self.backward, dy, dtotal)
         self._check_unchanged()
         if (
             self.direct is not None
@@ -255,6 +258,9 @@ class SavedTensors:
     def moments(self) -> Moments:
         if self.fields is not None:
             return unpack(self.fields)
+        # Dynamo skips a frame that names no `torch`, and would then read the kernels' launch.
+        if torch.compiler.is_dynamo_compiling() and self.versions is not None:
+            return _tracer().outside(getattr, self, "moments")
         self._check_unchanged()
         if self.direct is not None and not is_dynamo_compiling() and direct(self.inputs):
             return self.direct.moments
