@@ -35,6 +35,8 @@ def integer(name: str, value: Any) -> int:
 
 def real(name: str, value: Any, most: float = math.inf, least: float = 0) -> float:
     """A finite number from `least` to `most`."""
+    if type(value) is float and least <= value < most and value > -math.inf:
+        return value
     number = _scalar(value)
     if not isinstance(number, numbers.Real):
         raise TypeError(f"{name} must be a real number, got {value!r}")

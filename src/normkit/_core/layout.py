@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -18,6 +19,11 @@ BATCH, OUTER, CHANNEL, INNER = range(4)  # CHANNEL stands for the layout's group
 
 def dense(shape: tuple[int, ...], dtype: np.dtype, order: Sequence[int] | None = None) -> Form:
     """The gapless form whose axes lie in memory in `order`, outermost first. By default, C."""
+    return _dense(shape, dtype, None if order is None else tuple(order))
+
+
+@lru_cache(256)  # a plan and its programs ask for the same few again and again
+def _dense(shape: tuple[int, ...], dtype: np.dtype, order: tuple[int, ...] | None) -> Form:
     strides, step = [0] * len(shape), dtype.itemsize
     for axis in reversed(range(len(shape)) if order is None else order):
         strides[axis] = step
@@ -25,6 +31,7 @@ def dense(shape: tuple[int, ...], dtype: np.dtype, order: Sequence[int] | None =
     return Form(shape, tuple(strides), dtype)
 
 
+@lru_cache(256)
 def memory_order(form: Form) -> tuple[int, ...]:
     """The axes from outermost to innermost. A broadcast array counts as C order."""
     axes = range(len(form.shape))
@@ -35,6 +42,8 @@ def memory_order(form: Form) -> tuple[int, ...]:
 
 def fits(form: Form, wanted: Form) -> bool:
     """Whether a kernel that expects `wanted` can use an array of this form as it is."""
+    if form == wanted:
+        return form.plain
     steps = zip(wanted.shape, form.strides, wanted.strides, strict=True)
     same_steps = all(size <= 1 or got == expected for size, got, expected in steps)
     return form.plain and form.dtype == wanted.dtype and same_steps

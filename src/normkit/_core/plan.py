@@ -220,18 +220,14 @@ def _roles(options: Options, shape: tuple[int, ...]) -> Roles:
 def _check_shapes(options: Options, roles: Roles, named: dict[str, Form]) -> None:
     shape = named["x"].shape
     sizes = tuple(shape[axis] for axis in roles.features)
-    reason = f"the size of x {shape} on axis {', '.join(map(str, roles.features))}"
-    leading = [0] if options.norm.over_channels else range(len(shape))
-    leading = [axis for axis in leading if axis not in roles.features]
-    ranked = [_spanning(shape, (*leading[:n], *roles.features)) for n in range(len(leading) + 1)]
-    for name in _PARAMETERS:
-        if name in named and named[name].shape not in ranked:
-            others = " or ".join(str(each) for each in dict.fromkeys(ranked) if each != sizes)
-            also = f", or at x's rank {others}" if others else ""
-            checks.shape(name, named[name], sizes, reason + also)
-    for name in _STATISTICS:
-        if name in named:
-            checks.shape(name, named[name], sizes, reason)
+    for name in _PARAMETERS + _STATISTICS:
+        if name in named and named[name].shape != sizes:
+            ranked = _ranked_shapes(options, roles, shape) if name in _PARAMETERS else []
+            if named[name].shape not in ranked:
+                reason = f"the size of x {shape} on axis {', '.join(map(str, roles.features))}"
+                others = " or ".join(str(each) for each in dict.fromkeys(ranked) if each != sizes)
+                also = f", or at x's rank {others}" if others else ""
+                checks.shape(name, named[name], sizes, reason + also)
     for name in _LIKE_X:
         if name in named:
             checks.shape(name, named[name], shape, "the shape of x")
@@ -245,6 +241,13 @@ def _check_shapes(options: Options, roles: Roles, named: dict[str, Form]) -> Non
             f"x has shape {shape}, so one value per channel, and batch statistics need more than "
             "one. Pass mean and var, or use layer norm (layer_norm), which needs no batch."
         )
+
+
+def _ranked_shapes(options: Options, roles: Roles, shape: tuple[int, ...]) -> list[tuple[int, ...]]:
+    """Those that a parameter may have at x's rank."""
+    leading = [0] if options.norm.over_channels else range(len(shape))
+    leading = [axis for axis in leading if axis not in roles.features]
+    return [_spanning(shape, (*leading[:n], *roles.features)) for n in range(len(leading) + 1)]
 
 
 def _spanning(shape: tuple[int, ...], axes: tuple[int, ...]) -> tuple[int, ...]:

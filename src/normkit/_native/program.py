@@ -22,6 +22,9 @@ class _Placeholder(int):
     """Stands for an argument or a call's result. They are numbered in order."""
 
 
+_PLACEHOLDERS = tuple(map(_Placeholder, range(_MOST_VALUES)))  # all programs share them
+
+
 class Program:
     """Code that uses this runs once, so its `if`s choose the calls and cost nothing later.
 
@@ -31,13 +34,14 @@ class Program:
     """
 
     def __init__(self, arrays: int) -> None:
-        self.extra, *self.arrays = map(_Placeholder, range(1 + arrays))
+        self.extra, *self.arrays = _PLACEHOLDERS[: 1 + arrays]
         self._steps: list[tuple[Any, ...]] = []  # each is a function and its arguments
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         given = [self._argument(each) if isinstance(each, tuple) else each for each in arguments]
         self._steps.append((function, *given))
-        return _Placeholder(len(self.arrays) + len(self._steps))
+        number = len(self.arrays) + len(self._steps)
+        return _PLACEHOLDERS[number] if number < _MOST_VALUES else _Placeholder(number)
 
     def instance(self, kind: Any, **fields: Any) -> Any:
         """Of a named tuple, or of a class with slots and no base. No `__init__` is called."""
@@ -47,12 +51,13 @@ class Program:
         result, arrays, steps = self._argument(result), len(self.arrays), tuple(self._steps)
         if not shortcut.is_on() or max([1 + arrays + len(steps), *map(len, steps)]) > _MOST_VALUES:
             return partial(_interpret, steps, arrays, result)
-        words = array("q")  # for each call: the number of arguments, the function, and those
-        for step in steps:
-            words.append(len(step) - 1)
-            words.extend(map(_word, step))
-        kept = steps, result
-        return _execute(steps=words.tobytes(), arrays=arrays, result=_word(result), constants=kept)
+        # For each call: the number of arguments, the function, and those. Then the result.
+        # A word is a placeholder's number, or a constant's address.
+        values = [each for step in steps for each in (_PLACEHOLDERS[len(step) - 1], *step)]
+        values.append(result)
+        words = array("q", [each if type(each) is _Placeholder else id(each) for each in values])
+        last = words.pop()
+        return _execute(steps=words.tobytes(), arrays=arrays, result=last, constants=tuple(values))
 
     def _argument(self, value: Any) -> Any:
         if type(value) is tuple or (isinstance(value, tuple) and hasattr(value, "_fields")):
@@ -70,11 +75,6 @@ def _interpret(steps: Any, count: int, result: Any, arrays: tuple[Any, ...], ext
         function, *arguments = map(fetch, step)
         values.append(function(*arguments))
     return fetch(result)
-
-
-def _word(value: Any) -> int:
-    """A placeholder's number, or a constant's address."""
-    return value if type(value) is _Placeholder else id(value)
 
 
 @builtin(steps=object, arrays=int, result=int, constants=object)
@@ -130,6 +130,7 @@ def _filled(made: PythonObject, start: int, fields: Objects) -> PythonObject:
     return made
 
 
+@cache
 def _fields(kind: Any) -> Any:
     """In the order that they have in memory."""
     return kind._fields if issubclass(kind, tuple) else sorted(kind.__slots__)

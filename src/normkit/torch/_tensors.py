@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -71,9 +71,16 @@ def example_size(size: Any) -> int:
 
 
 def form_of(tensor: Tensor) -> Form:
-    dtype = NUMPY_DTYPES[tensor.dtype]
-    strides = tuple(example_size(stride) * dtype.itemsize for stride in tensor.stride())
-    return Form(tuple(map(example_size, tensor.shape)), strides, dtype, not tensor.is_neg())
+    shape, strides = (tuple(map(example_size, each)) for each in (tensor.shape, tensor.stride()))
+    return _real_form(shape, strides, tensor.dtype, tensor.is_neg())
+
+
+@lru_cache(256)
+def _real_form(
+    shape: tuple[int, ...], steps: tuple[int, ...], kind: torch.dtype, negated: bool
+) -> Form:
+    dtype = NUMPY_DTYPES[kind]
+    return Form(shape, tuple([step * dtype.itemsize for step in steps]), dtype, not negated)
 
 
 def plan_of(options: Options, inputs: Any) -> Plan:
@@ -122,7 +129,7 @@ class TensorArrays(Arrays):
 
     def form(self, array: Tensor) -> Form:
         check_memory(array)
-        return form_of(array)
+        return _real_form(tuple(array.shape), array.stride(), array.dtype, array.is_neg())
 
     def allocator(self, form: Form) -> Callable[[], Tensor]:
         strides = tuple(stride // form.dtype.itemsize for stride in form.strides)

@@ -55,6 +55,11 @@ def stand_ins(dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
     return forever((np.ones(SEGMENT, dtype), np.zeros(SEGMENT, dtype)))
 
 
+@cache
+def _stand_in_addresses(dtype: np.dtype) -> list[int]:
+    return [array.ctypes.data for array in stand_ins(dtype)]
+
+
 class Pass:
     """One direction of one problem, on addresses."""
 
@@ -69,7 +74,7 @@ class Pass:
     def head(self, cap: int, team: int) -> tuple[bytes, int]:
         """A job's words up to its buffers, and the bytes of scratch that it needs."""
         settings, threads, split = sharing = self.sharing(cap)
-        ones, zeros = (array.ctypes.data for array in stand_ins(self.problem.compute))
+        ones, zeros = _stand_in_addresses(self.problem.compute)
         call = dict(ones=ones, zeros=zeros, team=team, threads=threads, split=split, cap=cap)
         return pack_head(settings, **call), sharing.scratch_bytes
 

@@ -29,6 +29,8 @@ class Sharing(NamedTuple):
 def quickest(problem: Problem, variant: Variant, s: Settings, cap: int) -> Sharing:
     """The way to use up to `cap` threads that leaves the busiest one the least to do."""
     most = max(min(cap, s.work * (1 if variant.forward else 2) // _THREAD_WORK), 1)
+    if most == 1:
+        return Sharing(s, 1, False)
 
     def shared(settings: Settings, split: bool) -> tuple[float, Sharing]:
         tasks = settings.parts if split else s.sets * settings.slots * settings.slot_tasks
