@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import normkit as nk
+from normkit._arrays.host import HOST
+from normkit._cpu.runtime import marks
 from tests.contract.backends import Ptx
 
 rng = np.random.default_rng(0)
@@ -52,6 +54,21 @@ def test_a_changed_total_or_mask_is_named_and_a_changed_branch_does_no_harm():
         nk.backward(y, saved)
     total += y
     with pytest.raises(RuntimeError, match="total has been modified"):
+        nk.backward(y, saved)
+
+
+@pytest.mark.parametrize("plainly", [False, True])
+def test_nothing_beyond_a_broadcast_mask_is_read(plainly):
+    x, memory = normal(64, 40), np.ones(64 * 40, bool)
+    mask = np.broadcast_to(memory[:64, None], x.shape)
+    y, saved = nk.layer_norm_forward(x, mask=mask)
+    if plainly:
+        saved.marks = marks._take_plainly(HOST, (0, 0), x, mask)
+    memory[64:] = False
+    expected = nk.backward(y, nk.layer_norm_forward(x, mask=mask[:, 0])[1]).x
+    assert np.array_equal(nk.backward(y, saved).x, expected)
+    memory[:32] = False
+    with pytest.raises(RuntimeError, match="mask has been modified"):
         nk.backward(y, saved)
 
 

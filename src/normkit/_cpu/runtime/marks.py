@@ -110,6 +110,14 @@ def _mark(start: Value, size: Value, elements: Value, run: Value, gap: Value) ->
     return mark.value
 
 
+def _stored_elements(view: View) -> Value:
+    """Kernels read a broadcast mask in place, and its memory is smaller than its shape."""
+    count = Cell(1)
+    for axis in loop(0, view.rank):
+        count.value *= where(read(view.strides, axis) == 0, 1, read(view.shape, axis))
+    return count.value
+
+
 def _marks(self: Any, arguments: Objects, first: int) -> Iterator[tuple[Value, Value]]:
     """Compiles a `for` body for each array's number and mark."""
     elements = Cell(0)
@@ -117,7 +125,7 @@ def _marks(self: Any, arguments: Objects, first: int) -> Iterator[tuple[Value, V
         view = View(arguments[first + number])
         with when(~view.found):
             leave(self.otherwise.apply(arguments))
-        own = view.size(view.rank)
+        own = _stored_elements(view)
         elements.value = where(number == 0, own, elements.value)
         size, run = own * read(self.itemsizes.contents, number), where(number == 0, self.run, 0)
         yield number, _mark(view.data, size, elements.value, run, self.gap)
@@ -145,7 +153,9 @@ def _check_marks(self: Any, arguments: Objects) -> PythonObject:
 def _take_plainly(arrays: Arrays, gaps: tuple[int, int], *buffers: Array) -> bytes:
     mark, elements, marks = _mark_function(), math.prod(buffers[0].shape), array("q")
     for start, each in zip(arrays.addresses(buffers), buffers, strict=True):
-        marks.append(mark(start, each.nbytes, elements, *((0, 0) if marks else gaps)))
+        shape, strides, dtype, _ = arrays.form(each)
+        stored = math.prod([size for size, stride in zip(shape, strides, strict=True) if stride])
+        marks.append(mark(start, stored * dtype.itemsize, elements, *((0, 0) if marks else gaps)))
     return marks.tobytes()
 
 
