@@ -63,13 +63,23 @@ def test_nothing_beyond_a_broadcast_mask_is_read(plainly):
     mask = np.broadcast_to(memory[:64, None], x.shape)
     y, saved = nk.layer_norm_forward(x, mask=mask)
     if plainly:
-        saved.marks = marks._take_plainly(HOST, (0, 0), x, mask)
+        saved.marks = marks._take_plainly(HOST, (0, 0), marks._LEAST_MASKED, x, mask)
     memory[64:] = False
     expected = nk.backward(y, nk.layer_norm_forward(x, mask=mask[:, 0])[1]).x
     assert np.array_equal(nk.backward(y, saved).x, expected)
     memory[:32] = False
     with pytest.raises(RuntimeError, match="mask has been modified"):
         nk.backward(y, saved)
+
+
+def test_a_pre_norm_block_in_place_is_refused_amid_padding():
+    for example in range(32):
+        h, mask = normal(32, 6, 40), np.zeros((32, 6), bool)
+        mask[example] = True
+        y, saved = nk.layer_norm_forward(h, mask=mask)
+        h += y
+        with pytest.raises(RuntimeError, match="x has been modified"):
+            nk.backward(y, saved)
 
 
 def test_any_run_of_4096_elements_is_noticed():

@@ -47,6 +47,8 @@ from normkit._native.views import View
 _ODD = 0x2545F4914F6CDD1D
 _MOST_ARRAYS = 16
 _FRACTION = 12  # bits of a fixed-point place
+# A masked x is sampled as if it had at least so many elements, as `h += y` leaves padding as it is.
+_LEAST_MASKED = 2**15
 
 
 def marker(arrays: Arrays, forms: dict[str, Form], gaps: tuple[int, int]) -> Marker:
@@ -59,11 +61,13 @@ def marker(arrays: Arrays, forms: dict[str, Form], gaps: tuple[int, int]) -> Mar
 def _marker(
     arrays: Arrays, titles: tuple[str, ...], itemsizes: tuple[int, ...], run: int, gap: int
 ) -> Marker:
-    take = partial(_take_plainly, arrays, (run, gap))
+    least = _LEAST_MASKED * ("mask" in titles)
+    take = partial(_take_plainly, arrays, (run, gap), least)
     check = partial(_check_plainly, take, titles)
     if not shortcut.is_on():
         return Marker(take, check)
     layout = {"itemsizes": array("q", itemsizes).tobytes(), "run": run, "gap": gap}
+    layout["least"] = least
     return Marker(
         _take_marks(**layout, otherwise=take),
         _check_marks(**layout, otherwise=check, refuse=partial(_refuse, titles)),
@@ -128,10 +132,11 @@ def _marks(self: Any, arguments: Objects, first: int) -> Iterator[tuple[Value, V
         own = _stored_elements(view)
         elements.value = where(number == 0, own, elements.value)
         size, run = own * read(self.itemsizes.contents, number), where(number == 0, self.run, 0)
-        yield number, _mark(view.data, size, elements.value, run, self.gap)
+        counted = where((number == 0) & (own < self.least), self.least, elements.value)
+        yield number, _mark(view.data, size, counted, run, self.gap)
 
 
-@builtin(itemsizes=object, run=int, gap=int, otherwise=object)
+@builtin(itemsizes=object, run=int, gap=int, least=int, otherwise=object)
 def _take_marks(self: Any, arguments: Objects) -> PythonObject:
     marks = stack(_MOST_ARRAYS)
     for number, mark in _marks(self, arguments, 0):
@@ -139,7 +144,7 @@ def _take_marks(self: Any, arguments: Objects) -> PythonObject:
     return api("PyBytes_FromStringAndSize", OBJECT, marks, arguments.length * 8)
 
 
-@builtin(itemsizes=object, run=int, gap=int, otherwise=object, refuse=object)
+@builtin(itemsizes=object, run=int, gap=int, least=int, otherwise=object, refuse=object)
 def _check_marks(self: Any, arguments: Objects) -> PythonObject:
     for number, mark in _marks(self, arguments, 2):
         with when(mark != read(arguments[0].contents, number)):
@@ -150,12 +155,13 @@ def _check_marks(self: Any, arguments: Objects) -> PythonObject:
     return known(None).owned()
 
 
-def _take_plainly(arrays: Arrays, gaps: tuple[int, int], *buffers: Array) -> bytes:
+def _take_plainly(arrays: Arrays, gaps: tuple[int, int], least: int, *buffers: Array) -> bytes:
     mark, elements, marks = _mark_function(), math.prod(buffers[0].shape), array("q")
     for start, each in zip(arrays.addresses(buffers), buffers, strict=True):
         shape, strides, dtype, _ = arrays.form(each)
         stored = math.prod([size for size, stride in zip(shape, strides, strict=True) if stride])
-        marks.append(mark(start, stored * dtype.itemsize, elements, *((0, 0) if marks else gaps)))
+        sampling = (elements, 0, 0) if marks else (max(elements, least), *gaps)
+        marks.append(mark(start, stored * dtype.itemsize, *sampling))
     return marks.tobytes()
 
 
