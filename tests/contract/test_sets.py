@@ -84,9 +84,9 @@ def test_with_an_activation_and_a_narrower_skip(backend, call, leading):
 
 
 @pytest.mark.parametrize(("sd", "weight", "dy"), [(1e20, 1e30, 1e20), (1e-20, 1e-30, 1e-20)])
-@pytest.mark.parametrize("leading", [1, 2])
-def test_dy_times_the_weight_may_be_out_of_range(backend, leading, sd, weight, dy):
-    case = with_parameters(draw(ROWS, mean=0, sd=sd, eps=0), leading, leading)
+@pytest.mark.parametrize(("call", "leading"), [(ROWS, 1), (ROWS, 2), (BATCH, 1)], ids=str)
+def test_dy_times_the_weight_may_be_out_of_range(backend, call, leading, sd, weight, dy):
+    case = with_parameters(draw(call, mean=0, sd=sd, eps=0), leading, leading)
     case.weight, case.dy = case.weight * np.float32(weight), case.dy * np.float32(dy)
     case.check(backend)
 
