@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.ao import quantization
 from torch.autograd import forward_ad
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves, tree_map
@@ -341,3 +342,28 @@ def test_rows_with_gaps_are_read_in_place(name):
     close(with_gradients(y, [qkv], retain_graph=True), with_gradients(expected, [qkv]))
     heads_first = keys.transpose(0, 1)
     assert y.is_contiguous() and nkt.functional.layer_norm(heads_first, (40,)).is_contiguous()
+
+
+@pytest.mark.parametrize("kind", [nkt.BatchNorm2d, nkt.SyncBatchNorm])
+@pytest.mark.parametrize("attributes", [{}, {"qconfig": None}])
+def test_pytorchs_convert_sync_batchnorm_does_not_drop_an_activation(kind, attributes):
+    fused, plain = kind(4, activation="relu"), kind(4)
+    vars(fused).update(attributes)
+    with pytest.raises(TypeError, match=r"normkit\.torch\.SyncBatchNorm\.convert_sync_batchnorm"):
+        nn.SyncBatchNorm.convert_sync_batchnorm(nn.Sequential(fused))
+    assert type(nn.SyncBatchNorm.convert_sync_batchnorm(plain)) is nn.SyncBatchNorm
+    assert nkt.SyncBatchNorm.convert_sync_batchnorm(fused).fused_activation == "relu"
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
+@pytest.mark.parametrize("kind", [nkt.BatchNorm2d, nkt.LayerNorm])
+def test_eager_quantization_does_not_drop_an_activation(kind):
+    model = nn.Sequential(kind(4, activation="relu")).eval()
+    model.qconfig = quantization.default_qconfig
+    with pytest.raises(TypeError, match="would drop the activation"):
+        quantization.prepare(model, allow_list={kind})
+    # These leave the layer as it is.
+    model[0].qconfig = None
+    static = quantization.convert(quantization.prepare(model, allow_list={kind}))
+    for (layer,) in (static, quantization.quantize_dynamic(model)):
+        assert layer.fused_activation == "relu" and not hasattr(layer, "qconfig")

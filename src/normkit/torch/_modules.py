@@ -6,6 +6,7 @@ Pickles of format 1 name this module.
 
 from __future__ import annotations
 
+import sys
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -48,6 +49,16 @@ class NormkitLayer(nn.Module):
         if self.fused_activation is None and skip is None:
             return None
         return self.fused_activation, self.fused_negative_slope, skip
+
+    def add_module(self, name: str, module: nn.Module | None) -> None:
+        """Eager quantization adds this observer to just those layers that it will rebuild."""
+        if name == "activation_post_process" and self.fused_activation is not None:
+            raise TypeError(
+                f"quantization would drop the activation of {self}: expected a layer without one. "
+                "Set its qconfig to None to keep it in floating point, or build it without "
+                "activation= and apply that after it."
+            )
+        super().add_module(name, module)
 
     def extra_repr(self) -> str:
         words = super().extra_repr()
@@ -194,7 +205,35 @@ class GroupNorm(NormkitLayer, nn.GroupNorm):
         )
 
 
+class _GuardedQconfig:
+    """An ordinary attribute, except to `convert_sync_batchnorm`, which offers no other hook.
+
+    It takes the reader's name to tell: `quantize_dynamic` reads it too, and leaves norms alone.
+    """
+
+    def __get__(self, layer: Any, kind: type | None = None) -> Any:
+        if layer is None:
+            return self
+        if layer.fused_activation and sys._getframe(1).f_code.co_name == "convert_sync_batchnorm":
+            raise TypeError(
+                f"this convert_sync_batchnorm would drop the activation of {layer}: call "
+                "normkit.torch.SyncBatchNorm.convert_sync_batchnorm(model) instead. In Lightning, "
+                "also leave sync_batchnorm=False."
+            )
+        if "qconfig" not in vars(layer):
+            raise AttributeError("qconfig")
+        return vars(layer)["qconfig"]
+
+    def __set__(self, layer: nn.Module, value: Any) -> None:
+        vars(layer)["qconfig"] = value
+
+    def __delete__(self, layer: nn.Module) -> None:
+        if vars(layer).pop("qconfig", self) is self:
+            raise AttributeError("qconfig")
+
+
 class BatchNormLayer(NormkitLayer, _BatchNorm):
+    qconfig = _GuardedQconfig()
     _missed: Tensor | None = None  # as in `RUNNING`
 
     def __init__(
