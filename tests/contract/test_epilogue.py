@@ -116,3 +116,9 @@ def test_halves_are_rounded_once(backend):
     case.skip[case.valid] = -200
     y, expected = case.forward(backend)["y"], case.expected()["y"].value
     np.testing.assert_allclose(y.astype(np.float64), expected, rtol=2**-8, atol=1e-4)
+
+
+def test_a_slope_of_zero_gives_no_nan(backend):
+    case = draw(RELU, activation="leaky_relu", negative_slope=0.0)
+    case.bias[:] = -np.inf
+    assert not case.forward(backend)["y"].any()

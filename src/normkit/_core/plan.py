@@ -120,6 +120,8 @@ def make_plan(options: Options, inputs: Any) -> Plan:
     compute = FLOAT64 if wide else FLOAT32
     # The gradient of a broadcast parameter is rounded only once it has been summed.
     seen = {name: dtypes[name] if axes == set_axes else compute for name, axes in varying.items()}
+    # A slope of 0 would turn a z that overflowed into NaN.
+    is_relu = options.activation == "leaky_relu" and options.negative_slope == 0
     problem = Problem(
         layout=arrangement.layout,
         dtype=dtype,
@@ -132,7 +134,7 @@ def make_plan(options: Options, inputs: Any) -> Plan:
         given=None if inputs.mean is None else promoted(dtypes["mean"], dtypes["var"]),
         add=inputs.residual is not None,
         dropout=options.dropout,
-        activation=options.activation,
+        activation="relu" if is_relu else options.activation,
         negative_slope=options.negative_slope if options.activation == "leaky_relu" else 0.0,
         skip=inputs.skip is not None,
         unlike=tuple((name, own) for name, own in data.items() if own != dtype),
