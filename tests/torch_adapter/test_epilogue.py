@@ -367,3 +367,10 @@ def test_eager_quantization_does_not_drop_an_activation(kind):
     static = quantization.convert(quantization.prepare(model, allow_list={kind}))
     for (layer,) in (static, quantization.quantize_dynamic(model)):
         assert layer.fused_activation == "relu" and not hasattr(layer, "qconfig")
+
+
+def test_an_encoder_layers_fast_path_does_not_drop_an_activation():
+    layer, x = nn.TransformerEncoderLayer(40, 2, 8, batch_first=True), torch.randn(SHAPE)
+    layer.norm2 = nkt.LayerNorm(40, activation="relu")
+    with torch.no_grad():
+        assert layer.eval()(x).min() == 0

@@ -36,6 +36,10 @@ def _bias_option(bias: bool) -> dict[str, Any]:
     return {} if bias else {"bias": False}
 
 
+def _must_be_called(layer: nn.Module, arguments: Any) -> None:
+    """In inference, `nn.TransformerEncoderLayer` takes only the weights of norms without a hook."""
+
+
 class NormkitLayer(nn.Module):
     # A converted subclass may well have an `activation` of its own.
     fused_activation: Activation = None
@@ -108,6 +112,8 @@ class LayerNorm(_OverAxes, nn.LayerNorm):
         super().__init__(normalized_shape, eps, elementwise_affine, bias, device, dtype)  # type: ignore[arg-type]
         self.normalized_axis = axis
         self._fuse(activation, negative_slope)
+        if activation is not None:
+            self.register_forward_pre_hook(_must_be_called)
 
     def forward(
         self, input: Tensor, mask: Tensor | None = None, *, skip: Tensor | None = None
