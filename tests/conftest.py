@@ -1,5 +1,11 @@
 """Chooses the back ends that tests with a `backend` argument run on."""
 
+import gc
+import os
+
+# Two workers share the cores, so idle threads must not spin. OpenMP reads this when it is loaded.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -31,6 +37,15 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "large: has arrays too large for an emulated GPU")
     config.addinivalue_line("markers", "smoke: the few contract tests that reach every kernel")
+    config.addinivalue_line("markers", "exhaustive: a combination that runs only with --huge")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("huge"):
+        items[:] = [item for item in items if item.get_closest_marker("exhaustive") is None]
+    # Compiling makes much garbage, and each collection would go through all that is imported.
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def pytest_generate_tests(metafunc):

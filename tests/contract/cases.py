@@ -1,6 +1,7 @@
 """Seeded inputs for any norm, and the check of all its results against the reference."""
 
 from dataclasses import dataclass, field
+from itertools import product
 from typing import NamedTuple
 
 import ml_dtypes
@@ -106,6 +107,28 @@ every_dtype = pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES)
 
 def every(calls):
     return pytest.mark.parametrize("call", calls, ids=str)
+
+
+def in_turn(names, calls, *choices, always=lambda *options: False):
+    """Each call with one combination of options in turn, as each may compile two kernels.
+
+    `--huge` runs all combinations. Those that `always` names run for every call.
+    """
+    combinations = list(product(*choices))
+    others = [each for each in combinations if not always(*each)]
+    parameters = [
+        pytest.param(
+            call,
+            *each,
+            id="-".join(map(str, (call, *each))),
+            marks=()
+            if always(*each) or each == others[turn % len(others)]
+            else pytest.mark.exhaustive,
+        )
+        for turn, call in enumerate(calls)
+        for each in combinations
+    ]
+    return pytest.mark.parametrize(names, parameters)
 
 
 @dataclass

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from tests.contract.cases import (
+    DTYPES,
     LAYOUTS,
     add_mask,
     assert_same_bits,
@@ -11,6 +12,7 @@ from tests.contract.cases import (
     draw,
     every,
     every_dtype,
+    in_turn,
     memory_order,
     with_residual_in,
 )
@@ -30,10 +32,9 @@ OTHER_AXES = [
 ]
 
 
-@every_dtype
-@every(CALLS)
+@in_turn("call, dtype", CALLS, DTYPES, always=lambda dtype: dtype == "float32")
 def test_dtypes(backend, call, dtype):
-    draw(call, dtype).check(backend)
+    draw(call, DTYPES[dtype]).check(backend)
 
 
 @every_dtype
@@ -96,8 +97,11 @@ def test_in_place(backend, call, target):
     assert_within_bounds(case.expected(total), y=backend.get(y), total=total)
 
 
-@pytest.mark.parametrize("dtypes", ["bfloat16 float32", "float32 float16", "float16 float64"])
-@every([CALLS[2], call("add_rms", 2, 4200)])
+@in_turn(
+    "call, dtypes",
+    [CALLS[2], call("add_rms", 2, 4200), CALLS[0]],
+    ["bfloat16 float32", "float32 float16", "float16 float64"],
+)
 def test_a_residual_of_another_dtype(backend, call, dtypes):
     with_residual_in(draw(call), *dtypes.split()).check(backend)
 

@@ -5,6 +5,7 @@ import pytest
 
 from tests.contract.cases import (
     CALLS,
+    DTYPES,
     LAYOUTS,
     LONG_CALLS,
     MASKS,
@@ -14,7 +15,7 @@ from tests.contract.cases import (
     call,
     draw,
     every,
-    every_dtype,
+    in_turn,
 )
 
 
@@ -60,11 +61,9 @@ def test_a_masked_features_weight_may_be_nan(backend, call):
         np.testing.assert_array_equal(result, expected[name], err_msg=name)
 
 
-@pytest.mark.parametrize("kind", ["positions", "elements"])
-@every_dtype
-@every(CALLS)
+@in_turn("call, kind, dtype", CALLS, ["positions", "elements"], ["float64", "float16", "bfloat16"])
 def test_dtypes(backend, call, dtype, kind):
-    add_mask(draw(call, dtype, mean=20), kind).check(backend)
+    add_mask(draw(call, DTYPES[dtype], mean=20), kind).check(backend)
 
 
 @pytest.mark.parametrize("form", ["uint8", "int64", "float32", "fortran", "reversed", "broadcast"])

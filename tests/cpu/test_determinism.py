@@ -34,7 +34,7 @@ CALLS = [
     call("batch", 3001, 70, activation="relu6", skip=True),
     call("layer", 3, 150, 700, leading=1),
     call("layer", 130, 9, 300, leading=1),
-    call("batch", 20, 30, 700, leading=1),
+    call("batch", 20, 30, 700, leading=1, given=True),
 ]
 ROWS = [call("layer", 1301, 300), call("rms", 301, 5000), call("layer", 150, 20_011)]
 

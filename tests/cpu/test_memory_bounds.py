@@ -12,7 +12,16 @@ from normkit._core.options import ACTIVATIONS
 from normkit._cpu.runtime import buffers, kernels
 from normkit._cpu.schedule import choose, cuts
 from tests.contract.backends import Cpu
-from tests.contract.cases import DTYPES, MASKS, add_mask, call, draw, every, with_residual_in
+from tests.contract.cases import (
+    DTYPES,
+    MASKS,
+    add_mask,
+    call,
+    draw,
+    every,
+    in_turn,
+    with_residual_in,
+)
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
 
@@ -49,10 +58,8 @@ def guarded_results_and_scratch(monkeypatch, fresh_plans):
     monkeypatch.setattr(buffers, "allocator", lambda *form: lambda: guarded(*form))
 
 
-@pytest.mark.parametrize("small_caches", [False, True])
-@pytest.mark.parametrize("mask", [None, "positions", "elements"])
-@pytest.mark.parametrize("dtype", ["float32", "float64", "bfloat16"])
-@every(
+@in_turn(
+    "call, small_caches, mask, dtype",
     [
         call("layer", 8, 3),
         call("layer", 21, 301),
@@ -76,7 +83,11 @@ def guarded_results_and_scratch(monkeypatch, fresh_plans):
         call("instance", 45, 3, 21),
         call("group", 2, 4, 5001, groups=2),
         call("group", 2, 300, 21, groups=3, channel_axis=-1),
-    ]
+    ],
+    [False, True],
+    [None, "positions", "elements"],
+    ["float32", "float64", "bfloat16"],
+    always=lambda small_caches, mask, dtype: dtype == "float32",
 )
 def test_arrays_that_end_at_an_unreadable_page(call, dtype, mask, small_caches, monkeypatch):
     if small_caches:

@@ -26,7 +26,7 @@ MOST_SHARED = 99 * 1024  # the least of any supported GPU
 
 STATIC_SHARED = 16  # as if each kernel declared some
 
-_COMPILED = {}
+COMPILED = {}
 
 
 def compiling_for(capability):
@@ -36,11 +36,14 @@ def compiling_for(capability):
 
 
 def ir_of(variant, arguments):
-    """Compiled once in a test run, and without a device."""
-    if variant not in _COMPILED:
-        with compiling_for(compile.OLDEST):
-            _COMPILED[variant] = compile.to_ir(variant, arguments)
-    return _COMPILED[variant]
+    """Compiled without a device, and kept on disk for the other test processes."""
+    if variant not in COMPILED:
+        entry = compile.cache_entry(variant, "LTO IR")
+        if (ir := entry.load()) is None:
+            with compiling_for(compile.OLDEST):
+                entry.save(ir := compile.to_ir(variant, arguments))
+        COMPILED[variant] = ir
+    return COMPILED[variant]
 
 
 def ptx_of(variant, arguments, capability=(9, 0)):

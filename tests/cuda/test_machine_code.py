@@ -12,19 +12,16 @@ from normkit._core.backend import Layout, Rule
 from normkit._cuda import schedule
 from normkit._cuda.runtime import compile
 from tests.contract.backends import Ptx
-from tests.contract.cases import call, draw
 from tests.cuda import standin, variants
+from tests.cuda.paths import PATHS
 from tests.cuda.standin import ptx_of
 
 H100 = schedule.Chip(132)
 AMPERE, HOPPER = (8, 0), (9, 0)
 LAYOUTS = {
     "rows": Layout(8192, 1, 1, 4096, 1),
-    "rows of channels": Layout(64, 1, 32, 4, 1024),
-    "middle axis": Layout(64, 96, 3136, 1, 1, True),
     "runs": Layout(1, 64, 256, 1, 3136),
     "columns": Layout(64, 4096, 32, 8, 1),
-    "long rows": Layout(16, 1, 1, 1 << 20, 1),
 }
 
 
@@ -56,21 +53,17 @@ def test_hot_kernels_move_128_bits(layout, dtype):
 
 
 @pytest.mark.parametrize(
-    "problem",
-    [
-        ("rows", "bfloat16", {"add": True, "mask": (1, 0, 0, 0, 0)}),
-        ("rows of channels", "float64", {}),
-        ("middle axis", "float16", {"aligned": False}),
-        ("runs", "float32", {"given": np.dtype(float), "mask": (0, 3136, 0, 0, 1)}),
-        ("columns", "float16", {}),
-        ("long rows", "float32", {"add": True}),
-    ],
-    ids=lambda problem: problem[0],
+    "path", ["fused rows", "a middle axis", "columns in groups", "long rows", "given statistics"]
 )
-def test_every_kernel_assembles_for_ampere(problem):
-    layout, dtype, options = problem
-    for launch in launches(layout, dtype, **options):
-        assembled(launch, AMPERE)
+def test_every_kernel_assembles_for_ampere(driver, path):
+    """The common ones are left to `python -m tests.cuda compile`."""
+    PATHS[path][0]().check(Ptx())
+    launched = {each.name for each in driver.launches}
+    for variant, ir in standin.COMPILED.items():
+        if (name := compile.entry_name(variant)) in launched:
+            assert compile.link(ir, AMPERE)[0].startswith(b"\x7fELF")
+            launched.remove(name)
+    assert not launched
 
 
 @pytest.mark.parametrize("capability", [AMPERE, HOPPER, (12, 0)])
@@ -80,13 +73,9 @@ def test_the_helper_kernels_assemble(capability):
     assembled(schedule.running(Rule(target.dtype, False, True), 5, H100), capability)
 
 
-@pytest.mark.parametrize(
-    "each",
-    [call("layer", 70, 16), call("batch", 5, 1, 900), call("batch", 201, 40)],
-    ids=str,
-)
-def test_only_merges_execute_float64(driver, each):
-    draw(each, mean=100).check(Ptx())
+@pytest.mark.parametrize("path", ["several rows a warp", "runs", "columns"])
+def test_only_merges_execute_float64(driver, path):
+    PATHS[path][0]().check(Ptx())
     for launch in driver.launches:
         doubles = {name for name, count in launch.executed.items() if count and "f64" in name}
         assert bool(doubles - {"ld.param.f64", "mov.f64"}) == ("merge" in launch.name), launch.name

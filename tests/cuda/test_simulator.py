@@ -20,10 +20,10 @@ if config.ENABLE_CUDASIM:
 
 else:
 
-    def test_the_smoke_tests_and_every_path():
+    def test_every_path():
         command = [sys.executable, "-m", "pytest", "-q", "-m", "smoke", "--backend", "simulator"]
         result = subprocess.run(
-            [*command, "tests/contract/test_smoke.py", __file__],
+            [*command, __file__],
             cwd=Path(__file__).parents[2],
             env=os.environ | {"NUMBA_ENABLE_CUDASIM": "1"},
             capture_output=True,

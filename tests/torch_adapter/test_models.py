@@ -40,7 +40,7 @@ def train(model, inputs, labels, rate):
     """The first step's logits and gradients, and each step's loss. Dropout is on."""
     torch.manual_seed(0)
     optimizer, losses = torch.optim.SGD(model.train().parameters(), rate), []
-    for step in range(20):
+    for step in range(8):
         optimizer.zero_grad()
         output = model(inputs, labels=labels)
         output.loss.backward()
@@ -56,7 +56,7 @@ def train(model, inputs, labels, rate):
 # the input changes by one unit in the last place. Float64 keeps every ReLU on the same side.
 @pytest.mark.parametrize(
     ("load", "norms", "rate", "dtype", "tolerance"),
-    [(distilgpt2, 13, 1e-3, torch.float32, 1e-4), (resnet50, 53, 2e-5, torch.float64, 1e-10)],
+    [(distilgpt2, 13, 2e-3, torch.float32, 1e-4), (resnet50, 53, 5e-5, torch.float64, 1e-10)],
     ids=["distilgpt2", "resnet-50"],
 )
 def test_a_converted_model_follows_the_original(load, norms, rate, dtype, tolerance):

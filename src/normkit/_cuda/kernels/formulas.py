@@ -31,6 +31,7 @@ from normkit._math import dropout
 DOUBLE = constant(0, np.float64)
 _WORD = constant(0, np.uint32)
 _KEY = constant(0, np.uint64)
+_FIRST = constant(0, np.int64)
 SHRINK = 2.0**-64
 device(dropout.scramble)  # which row_key calls
 _row_key = device(dropout.row_key)
@@ -162,7 +163,7 @@ def store_moments(
 def _dropped(tile: Tile, row: Tile, column: Tile, io: Any, numbers: Numbers) -> Tile:
     """The tile with 0 for dropped elements, still to be multiplied by the gain."""
     if numbers.threshold != 0:
-        seed = load(io.seed_at, _KEY, present(io.seed_at), _KEY) + io.seed
+        seed = load(io.seed_at, _FIRST, present(io.seed_at), _KEY) + io.seed
         key = _row_key(seed, cast(row, _KEY) + io.first_row)
         bits = _random_bits(cast(column, _WORD), cast(key, _WORD), cast(key >> 32, _WORD))
         tile = where(bits >= numbers.threshold, tile, 0)

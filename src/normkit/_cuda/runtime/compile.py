@@ -85,12 +85,15 @@ def link(ir: bytes, capability: Capability, output: str = "cubin") -> tuple[byte
         nvjitlink.destroy(linker)
 
 
+def cache_entry(variant: Specialization, target: str) -> Entry:
+    constants = replace(variant, build=entry_name(variant), options=frozenset())  # type: ignore[arg-type]
+    return Entry(f"{entry_name(variant)} for {target}", constants, _SOURCE_DIGEST, _tools())
+
+
 def machine_code(
     variant: Specialization, arguments: tuple[Any, ...], capability: Capability
 ) -> bytes:
-    constants = replace(variant, build=entry_name(variant), options=frozenset())  # type: ignore[arg-type]
-    label = "{} for sm_{}{}".format(entry_name(variant), *capability)
-    entry = Entry(label, constants, _SOURCE_DIGEST, _tools())
+    entry = cache_entry(variant, "sm_{}{}".format(*capability))
     if (code := entry.load()) is None:
         code, _ = link(to_ir(variant, arguments), capability)
         entry.save(code)
