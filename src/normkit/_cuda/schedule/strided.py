@@ -73,7 +73,10 @@ def _tiling(direction: Direction, build: Any, options: list[str], lanes: int) ->
     """The chunks in a tile, and the blocks on a multiprocessor that their registers allow."""
     wide = lanes * direction.itemsize > 16
     if build is strided.strided_backward:
-        busy = direction.crowded or direction.problem.activation is not None
+        activated = direction.problem.activation is not None
+        if activated and wide and "sums" in options and "runs" not in options:
+            return 4, 1  # each lane holds a statistic, two parameters and three sums
+        busy = direction.crowded or activated
         both = "sums" in options and "dx" in options
         return 8 if lanes == 1 and not both else 2 if wide and (both or busy) else 4, 2
     roomy = (
