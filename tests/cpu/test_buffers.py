@@ -78,15 +78,18 @@ def traced(function):
         tracemalloc.stop()
 
 
-def test_memory_stays_flat_over_many_shapes():
+def test_memory_stays_flat_over_many_shapes(fresh_plans):
     x = rng.standard_normal(2_000_000, np.float32)
+    shapes = np.random.default_rng(0).integers(1, 1400, (3000, 2)).tolist()
 
-    def normalize_all():
-        for rows, width in rng.integers(1, 1400, (3000, 2)).tolist():
+    def normalize(shapes):
+        for rows, width in shapes:
             nk.layer_norm(x[: rows * width].reshape(rows, width))
 
-    nk.layer_norm(X)
-    assert traced(normalize_all)[1] < 64 * 2**20 + 4 * x.nbytes
+    normalize([(rows, 2**power) for rows in (1, 1400) for power in range(11)])  # compiles
+    fresh_plans()
+    nk.release_memory()
+    assert traced(lambda: normalize(shapes))[1] < 64 * 2**20 + 4 * x.nbytes
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

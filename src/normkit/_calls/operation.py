@@ -26,7 +26,7 @@ from normkit._core.operands import (
 from normkit._core.options import Options
 from normkit._core.plan import Plan, make_plan
 from normkit._math.moments import FIELDS, Moments
-from normkit._native.memo import Cache, key_function, remember
+from normkit._native.memo import Cache, Memo, key_function, remember
 from normkit._native.program import Compiled, Program
 
 _TOTAL = RESULTS[Results._fields.index("total")]
@@ -107,14 +107,27 @@ class Operation:
     """
 
     _steps = Steps
+    backward_pass: Backward
+    gradients: Memo
+    outs: Outs
 
     def __init__(self, arrays: Arrays, plan: Plan) -> None:
         self.arrays, self.plan = arrays, plan
         self._stage = Stage(arrays, plan.problem, plan)
-        self.backward_pass = Backward(arrays, plan, self._stage)
-        self.gradients = self.backward_pass.memo
-        self.outs = Outs(arrays, plan)
         self._new_count: Any = None
+
+    def __getattr__(self, name: str) -> Any:
+        """Thousands of plans may never need these. Of threads that race, all get the first one."""
+        made: Any
+        if name == "backward_pass":
+            made = Backward(self.arrays, self.plan, self._stage)
+        elif name == "gradients":
+            made = self.backward_pass.memo
+        elif name == "outs":
+            made = Outs(self.arrays, self.plan)
+        else:
+            raise AttributeError(name)
+        return vars(self).setdefault(name, made)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Operation, (self.arrays, self.plan)

@@ -77,7 +77,7 @@ class Layout(NamedTuple):
         return self.outer if self.weight_on_outer else self.groups * self.depth
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Problem:
     """Everything about a call but its data. A dtype of None means that the array is absent."""
 

@@ -30,7 +30,7 @@ _PARAMETERS = names(INPUTS, Role.PARAMETER)
 _STATISTICS = names(INPUTS, Role.STATISTIC)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Plan:
     options: Options  # plain, with a channel axis or a tuple of axes that is not negative
     # With parameters for each example, batch norm by its own statistics has more sets than batches.

@@ -38,7 +38,7 @@ from normkit._native.objects import (
 from normkit._native.program import Compiled
 from normkit._native.views import View, plain_form
 
-MOST_CACHED = 12288  # a plan and its kernels' settings take about 20 KB
+MOST_CACHED = 12288  # a plan and its kernels' settings take about 15 KB
 _EVICTED = 32  # a full cache forgets one entry in this many
 _chance = random.Random(0)
 _VARIED = 16  # calls that differ only in their rows, after which more are expected

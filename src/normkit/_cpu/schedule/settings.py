@@ -100,7 +100,7 @@ class Variant(NamedTuple):
         return self.streams and along_runs and self.keeps_upstream and self.activation in COSTLY
 
 
-@dataclass
+@dataclass(slots=True)
 class Settings:
     """The numbers that a kernel reads at run time. All but `work` describe one set."""
 
