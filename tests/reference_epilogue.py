@@ -9,12 +9,12 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-from scipy import special
 
 from tests.wide import Wide
 
 _PI = math.pi, 1.2246467991473532e-16
 _PEAKS = -2.999, -2.4, -1.4, 0, 1.4, 2.4, 2.999  # where an f' or f'' is largest
+_erfc = np.vectorize(math.erfc, otypes=[float])
 
 
 def _like(z, high, low=0.0):
@@ -53,7 +53,7 @@ def _tanh_gate(z):
 def _normal_gate(z):
     density = _exp(-(z**2) / 2) / np.sqrt(2 * _like(z, *_PI))
     if not isinstance(z, Wide):
-        return special.ndtr(z), density, -z * density
+        return _erfc(-z / math.sqrt(2)) / 2, density, -z * density
     size, square, series, fraction = np.abs(z), z**2, 1, np.abs(z)
     for n in range(50, 0, -1):  # Taylor's series near 0, and Laplace's continued fraction beyond
         series, fraction = 1 + series * square / (2 * n + 1), size + n / fraction
