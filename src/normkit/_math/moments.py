@@ -1,5 +1,6 @@
 """The count, mean and variance of some data."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from operator import attrgetter
 
@@ -46,6 +47,20 @@ class Moments:
             raise ValueError(f"other has shape {shape}: expected {expected}, the shape of self")
         with np.errstate(all="ignore"):
             return _merged(space, ours, theirs)
+
+
+def merge_all(parts: Moments) -> Moments:
+    """Of moments that are stacked along their first axis. The order of the merges is fixed."""
+    xp = unpack("parts", parts)[0].xp
+
+    def each(change: Callable[[Array], Array]) -> Moments:
+        return Moments(*(f if isinstance(f, float) else change(f) for f in vars(parts).values()))
+
+    while (length := len(parts.mean)) > 1:
+        if length % 2:  # empty moments change nothing
+            parts = each(lambda rows: xp.concatenate([rows, xp.zeros_like(rows[:1])]))
+        parts = each(lambda rows: rows[::2]).merge(each(lambda rows: rows[1::2]))
+    return each(lambda rows: rows[0])
 
 
 def unpack(name: str, moments: Moments) -> tuple[Namespace, Moments]:

@@ -16,7 +16,7 @@ from normkit._calls.operation import prepare
 from normkit._core.backend import MOMENT_FIELDS
 from normkit._core.operands import Inputs, SavedArrays
 from normkit._core.options import Activation, Options
-from normkit._math.moments import FIELDS, Moments, fields_of
+from normkit._math.moments import FIELDS, Moments, fields_of, merge_all
 from normkit.torch import _context, _unfused
 from normkit.torch._drop_in import standard_layout
 from normkit.torch._modules import (
@@ -214,22 +214,12 @@ def _wide_parameters(x: Tensor, weight: Any, bias: Any) -> tuple[Tensor, Tensor]
 def _gathered(own: Moments, size: int, group: Any) -> Moments:
     """All ranks' moments merged, with the same bits on each. `size` counts masked values too."""
     message = torch.stack([*fields_of(own), own.var.new_full(own.var.shape, size)])
-    ranks = dist.get_world_size(group)
-    # Empty moments pad the ranks to a power of two, so that each round merges two halves.
-    table = message.new_zeros((1 << (ranks - 1).bit_length(), *message.shape))
-    dist.all_gather(list(table[:ranks].unbind()), message, group=group)
+    table = message.new_empty((dist.get_world_size(group), *message.shape))
+    dist.all_gather(list(table.unbind()), message, group=group)
     # Only if no rank has more than one value do they all look, and wait for their devices.
     if size <= 1 and table.numel() and table[:, -1, 0].sum() == 1:
         raise ValueError(
             "all ranks together have one value per channel, and batch statistics need more than "
             "one. Use layer norm, which needs no batch."
         )
-    merged = unpack(table[:, :MOMENT_FIELDS].transpose(0, 1))
-    while len(merged.mean) > 1:
-        half = len(merged.mean) // 2
-        merged = _ranks(merged, slice(half)).merge(_ranks(merged, slice(half, None)))
-    return _ranks(merged, 0)
-
-
-def _ranks(moments: Moments, index: Any) -> Moments:
-    return Moments(*(f[index] if isinstance(f, Tensor) else f for f in vars(moments).values()))
+    return merge_all(unpack(table[:, :MOMENT_FIELDS].transpose(0, 1)))
