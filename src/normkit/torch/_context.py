@@ -38,11 +38,6 @@ def unwrapped(tensor: Tensor | None) -> Tensor | None:
     return tensor if tensor is None else torch._C._functorch.unwrap_if_dead(tensor)
 
 
-def recomputing() -> bool:
-    """Whether this forward call runs inside a backward pass, as a checkpoint's second does."""
-    return torch._C._current_graph_task_id() != -1
-
-
 def in_memory(gradient: Tensor | None) -> bool:
     """Autograd also passes gradients that have no memory of their own: batched or all zero."""
     return gradient is None or (_has_storage(gradient) and not gradient._is_zerotensor())

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from normkit.torch import _context, _traced
+from normkit.torch import _traced
+from normkit.torch._repeats import is_repeat
 
 forward = torch.compiler.allow_in_graph(_traced.forward)
 backward = torch.compiler.allow_in_graph(_traced.backward)
@@ -22,9 +23,9 @@ def outside(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 @torch.library.custom_op("normkit::first_time", mutates_args=())
-def first_time(fields: torch.Tensor) -> torch.Tensor:
+def first_time(fields: torch.Tensor, running_mean: torch.Tensor) -> torch.Tensor:
     """Moments, or empty ones where a checkpoint outside the compiled graph runs it again."""
-    return torch.zeros_like(fields) if _context.recomputing() else fields.clone()
+    return torch.zeros_like(fields) if is_repeat(running_mean) else fields.clone()
 
 
-first_time.register_fake(lambda fields: torch.empty_like(fields))
+first_time.register_fake(lambda fields, running_mean: torch.empty_like(fields))

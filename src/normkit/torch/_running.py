@@ -14,8 +14,9 @@ from normkit._calls.running import tracking, updater
 from normkit._core.operands import INPUTS, RUNNING, Inputs
 from normkit._native.memo import Memo
 from normkit._native.program import Program
-from normkit.torch._context import direct, needs_graph, recomputing, unwrapped, watched
+from normkit.torch._context import direct, needs_graph, unwrapped, watched
 from normkit.torch._eager import differentiable
+from normkit.torch._repeats import is_repeat
 from normkit.torch._tensors import ARRAYS, NUMPY_DTYPES
 from normkit.torch._traced import update
 
@@ -45,7 +46,7 @@ def running_of(
 
 def tracked_on_gpu(options: tuple[Any, ...], inputs: tuple[Any, ...], running: Running) -> Any:
     """Batch norm's y, by kernels that `track` as well. None if the call has to take two steps."""
-    if is_dynamo_compiling() or watched() or recomputing():
+    if is_dynamo_compiling() or watched() or is_repeat(running.mean):
         return None
     way = tuple(options), running.momentum is None, torch.is_grad_enabled()
     return _TRACKED.call(*way, running[:-1] + inputs, running)
@@ -81,11 +82,11 @@ def track(running: Running, fields: Tensor) -> None:
         import normkit.torch._in_graph as in_graph
 
         if not is_exporting():
-            buffers = in_graph.first_time(fields.detach()), *buffers[1:]
+            buffers = in_graph.first_time(fields.detach(), running.mean), *buffers[1:]
         in_graph.update(*buffers, momentum)
     elif watched():
         update(*buffers, momentum)
-    elif not recomputing():
+    elif not is_repeat(running.mean):
         _UPDATES.call(buffers, momentum)
 
 

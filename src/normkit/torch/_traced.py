@@ -18,6 +18,7 @@ from normkit._core.plan import Plan
 from normkit._math.running import advance, over_examples
 from normkit.torch import _context, _formulas, _operators, _transforms
 from normkit.torch._dropout import draw_seed
+from normkit.torch._repeats import is_repeat
 from normkit.torch._tensors import check_tensor, form_of, has_kernels, plan_of, unpack
 
 
@@ -90,7 +91,7 @@ def update(fields: Tensor, mean: Any, var: Any, batches: Any, missed: Any, momen
     mean, var, batches, missed = (b if b is None else b.to(fields.device) for b in buffers)
     values = advance(mean, var, batches, moments, momentum, of_batch, missed)
     # A selective checkpoint expects the same operations again. A compiler repeats no update.
-    repeated = _context.recomputing() and type(fields) in _context.PLAIN
+    repeated = type(fields) in _context.PLAIN and is_repeat(buffers[0])
     for buffer, value in zip(buffers, values, strict=True):
         if buffer is not None:
             buffer.copy_(buffer if repeated else value)
