@@ -11,12 +11,12 @@ from numpy import ndarray
 
 from normkit._arrays.gpu import arrays_of
 from normkit._arrays.host import HOST
-from normkit._calls.any_rows import PATIENCE, for_any_rows
+from normkit._calls.any_sizes import AnySizes, for_any_sizes
 from normkit._calls.operation import Operation, prepare, run, validating
 from normkit._core import checks
 from normkit._core.libraries import library_of
-from normkit._core.operands import INPUTS, PLACES, Inputs
-from normkit._native.memo import RowsMemo
+from normkit._core.operands import PLACES, Inputs
+from normkit._native.memo import SizesMemo
 from normkit._native.program import Compiled
 
 # (options, out, backend, keep, inputs, seed) -> what the public function returns. With `keep` that
@@ -40,20 +40,20 @@ def _host(
         return operation.forward(accepted, out, seed, keep)
     numeric_mask = Inputs(*accepted).mask is not Inputs(*inputs).mask
 
-    def taught(operation: Operation) -> Compiled:
+    def taught(operation: Operation | AnySizes) -> Compiled:
         program = operation.program(keep, seed is not None)
         return validating(HOST, program) if numeric_mask else program
 
     arguments = options, out, backend, keep, inputs, seed
     if HOST_CALLS.can_learn(*arguments):
         HOST_CALLS.teach(taught(operation), *arguments)
-        if HOST_CALLS.rows_vary(*arguments) and (general := for_any_rows(operation, accepted)):
-            HOST_CALLS.teach_any_rows(taught(general), *arguments)
+        if HOST_CALLS.sizes_vary(*arguments) and (general := for_any_sizes(operation, accepted)):
+            HOST_CALLS.teach_any_sizes(taught(general), *arguments)
         ROUTES[ndarray] = HOST_CALLS.call
     return operation.forward(accepted, None, seed, keep)
 
 
-HOST_CALLS = RowsMemo(_host, INPUTS, PATIENCE)
+HOST_CALLS = SizesMemo(_host)
 
 
 def _device(

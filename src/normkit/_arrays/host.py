@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -46,8 +45,8 @@ class HostArrays(Arrays):
     def allocator(self, form: Form) -> Callable[[], Array]:
         return buffers.allocator(form.shape, form.dtype, form.strides)
 
-    def any_shape(self, dtype: np.dtype) -> Callable[[tuple[int, ...]], Array]:
-        return partial(buffers.in_c_order, dtype)
+    def any_form(self, dtype: np.dtype) -> tuple[Callable[..., Array], Any]:
+        return buffers.any_form, dtype
 
     def empty(self, form: Form) -> Array:
         return self.allocator(form)()

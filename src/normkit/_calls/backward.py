@@ -64,7 +64,7 @@ class Backward:
             upstream = self._plan.upstream(given.dy, given.dtotal)
             given = given._replace(**{n: arrays.accept(n, value) for n, value in upstream.items()})
             forms = arrays.fingerprint(given)
-            program = programs.get((*way, forms)) or self.program(*way, given)
+            program = programs.get((*way, forms)) or self.program(*way, self._forms(given))
             remember(programs, forms and (*way, forms), program)
         self.memo.teach(program, *way, given, extra)
         return program(given, extra)
@@ -74,15 +74,16 @@ class Backward:
         key = self._arrays.fingerprint(given)
         if (program := self._programs.get(key)) is None:
             p = Steps(self._arrays, self._plan, len(given))
-            self._staged(p, given, True)
+            self._staged(p, self._forms(given), True)
             remember(self._programs, key, program := p.returning(None))
         program(given, saved)
 
-    def _staged(self, p: Steps, given: Any, marked: bool) -> tuple[Stage, Any, dict[str, Any]]:
-        """The kernels, the given arrays' forms, and those arrays as the kernels need them."""
+    def _forms(self, given: Any) -> Any:
+        return BackwardInputs(*(a if a is None else self._arrays.form(a) for a in given))
+
+    def _staged(self, p: Steps, forms: Any, marked: bool) -> tuple[Stage, dict[str, Any]]:
+        """The kernels, and the arrays of these forms as the kernels need them."""
         plan = self._plan
-        p.follow(BackwardInputs(*p.arrays).x)
-        forms = BackwardInputs(*(a if a is None else self._arrays.form(a) for a in given))
         stage = self._stage(forms)
         needed = self._needed(forms) | {each.name: stage.form(each) for each in _LIKE_X}
         if stage.problem.gaps:
@@ -97,13 +98,13 @@ class Backward:
                 buffers[name] = p.converted(array, own, needed.get(name))
         if marked:
             p.check_marks(p.call(_marks_of, p.extra), BackwardInputs(*p.arrays), forms, buffers)
-        return stage, forms, buffers
+        return stage, buffers
 
     def program(
-        self, wanted: Wanted, shares: bool, marked: bool, given: Any, steps: Any = Steps
+        self, wanted: Wanted, shares: bool, marked: bool, forms: Any, steps: Any = Steps
     ) -> Compiled:
-        plan, p = self._plan, steps(self._arrays, self._plan, len(given))
-        stage, forms, buffers = self._staged(p, given, marked)
+        plan, p = self._plan, steps(self._arrays, self._plan, len(forms))
+        stage, buffers = self._staged(p, forms, marked)
         seed, broadcast = 0, set(filter(plan.broadcasts, _PARAMETERS))
         if plan.problem.dropout:
             seed = p.call(_seed_of, p.extra) if marked else p.extra

@@ -106,7 +106,6 @@ class Operation:
     It holds nothing that refers back to it, so that it dies without the garbage collector.
     """
 
-    _steps = Steps
     backward_pass: Backward
     gradients: Memo
     outs: Outs
@@ -114,7 +113,7 @@ class Operation:
     def __init__(self, arrays: Arrays, plan: Plan) -> None:
         self.arrays, self.plan = arrays, plan
         self._stage = Stage(arrays, plan.problem, plan)
-        self._new_count: Any = None
+        self._new_counts: dict[tuple[int, ...], Any] = {}  # a traced plan has several shapes
 
     def __getattr__(self, name: str) -> Any:
         """Thousands of plans may never need these. Of threads that race, all get the first one."""
@@ -164,16 +163,22 @@ class Operation:
         """
         return _PROGRAMS[self, keep, seeded, usable, rule, marked]
 
-    def _program(
-        self, keep: bool, seeded: bool, usable: bool | None, rule: Rule | None, marked: bool
+    def write(
+        self,
+        keep: bool,
+        seeded: bool,
+        usable: bool | None,
+        rule: Rule | None,
+        marked: bool,
+        steps: Any = Steps,
     ) -> Compiled:
+        """`program`, anew."""
         plan, stage = self.plan, self._stage
         if not plan.options.norm.normalizes:
-            return self._moments_program()
-        p = self._steps(self.arrays, plan, len(INPUTS) + 2 * (usable is not None))
+            return self._moments_program(steps)
+        p = steps(self.arrays, plan, len(INPUTS) + 2 * (usable is not None))
         target, out, *given = (None, None, *p.arrays) if usable is None else p.arrays
         inputs = Inputs(*given)
-        p.follow(inputs.x)
         if seeded:
             seed = p.call(checks.seed, p.extra)
         else:
@@ -206,11 +211,11 @@ class Operation:
         )
         return p.returning((result, saved))
 
-    def _moments_program(self) -> Compiled:
-        p = Steps(self.arrays, self.plan, len(INPUTS))
+    def _moments_program(self, steps: Any) -> Compiled:
+        p = steps(self.arrays, self.plan, len(INPUTS))
         fields = p.new(self.plan.moments)
         buffers = ForwardBuffers(*p.staged(p.arrays), moments=fields)
-        p.call(self._stage.kernels.forward, self.arrays, buffers, 0)
+        p.launch(self._stage.kernels, "forward", buffers, 0)
         return p.returning(p.call(self.unpack_moments, fields))
 
     def backward(
@@ -243,16 +248,16 @@ class Operation:
 
     def unpack_moments(self, fields: Array) -> Moments:
         rows = {name: self.arrays.field(fields, row) for row, name in enumerate(FIELDS)}
-        if self._new_count is None:
+        if (new_count := self._new_counts.get(fields.shape)) is None:
             form = self.arrays.form(rows["count"])
             form = dense(form.shape, np.dtype(np.int64), memory_order(form))
-            self._new_count = self.arrays.allocator(form)
-        count, rows["count"] = rows["count"], (whole := self._new_count())
+            remember(self._new_counts, fields.shape, new_count := self.arrays.allocator(form))
+        count, rows["count"] = rows["count"], (whole := new_count())
         if 0 not in whole.shape:
             self.arrays.copy(whole, count)
         return Moments(**rows)
 
 
 # A program refers to its operation, which therefore cannot hold it.
-_PROGRAMS = Cache(lambda key: Operation._program(*key))
+_PROGRAMS = Cache(lambda key: Operation.write(*key))
 _VALIDATING = Cache(lambda key: _validating(*key))

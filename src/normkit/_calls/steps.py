@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from operator import floordiv
 from typing import Any
 
 from normkit._calls.composed import SharedStatistics, Sum
@@ -35,9 +34,6 @@ class Steps(Program):
 
     def new(self, form: Form | None) -> Any:
         return form and self.call(self._library.allocator(form))
-
-    def follow(self, x: Any) -> None:
-        """Comes before all other steps. It is for programs that take sizes from x."""
 
     def launch(self, kernels: Any, direction: str, buffers: Any, seed: Any) -> None:
         self.call(getattr(kernels, direction), self._library, buffers, seed)
@@ -120,31 +116,16 @@ class Steps(Program):
         titles = {"x": "total"} if problem.add else {}
         titled = {titles.get(name, name): form for name, form in forms.items()}
         run, gap = (not problem.add and problem.gaps) or (0, 0)
-        return self._library.marker(titled, self._plan.stats, (run * size, gap * size * with_gaps))
+        return self.new_marker(titled, (run * size, gap * size * with_gaps))
+
+    def new_marker(self, forms: dict[str, Form], gaps: tuple[int, int]) -> Marker:
+        return self._library.marker(forms, self._plan.stats, gaps)
 
     def _copy(self, array: Any, form: Any) -> Any:
         copy = self.new(form)
         if 0 not in self._plan.y.shape:
             self.call(self._library.copy, copy, array)
         return copy
-
-
-class AnyRowsSteps(Steps):
-    """The plan is an example. Sizes but the last are those of the x that the program gets."""
-
-    def follow(self, x: Any) -> None:
-        self._shape = self.call(getattr, x, "shape")
-        self._rows = self.call(floordiv, self.call(math.prod, self._shape), self._plan.y.shape[-1])
-
-    def launch(self, kernels: Any, direction: str, buffers: Any, seed: Any) -> None:
-        launcher = self.call(kernels.by_rows(direction).__getitem__, self._rows)
-        self.call(launcher, self._library, buffers, seed, self._rows)
-
-    def new(self, form: Form | None) -> Any:
-        if form is None or len(form.shape) == 1:
-            return super().new(form)
-        shape = (form.shape[0], self._rows) if form is self._plan.stats else self._shape
-        return self.call(self._library.any_shape(form.dtype), shape)
 
 
 class Stage:

@@ -89,8 +89,12 @@ class Arrays(ABC):
         """`empty` for one form, with whatever can be worked out beforehand."""
         return partial(self.empty, form)
 
-    def any_shape(self, dtype: np.dtype) -> Callable[[tuple[int, ...]], Array]:
-        """`empty` in C order, for shapes that are not known beforehand. Only on the CPU."""
+    def stride_unit(self, dtype: np.dtype) -> int:
+        """The bytes that the library counts strides in."""
+        return 1
+
+    def any_form(self, dtype: np.dtype) -> tuple[Callable[..., Array], Any]:
+        """`empty` on the CPU, which takes a shape, the library's strides and the second result."""
         raise NotImplementedError
 
     def zeros(self, form: Form) -> Array:

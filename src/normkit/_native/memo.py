@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from functools import cache
 from typing import Any
 
-from normkit._core.operands import Operand, Role
 from normkit._cpu.simd.vector import (
     I8,
     I32,
@@ -17,11 +16,9 @@ from normkit._cpu.simd.vector import (
     Value,
     builder,
     constant,
-    either,
     loop,
     repeat,
     when,
-    where,
 )
 from normkit._cpu.simd.words import read, stack
 from normkit._native import shortcut
@@ -41,7 +38,8 @@ from normkit._native.views import View, plain_form
 MOST_CACHED = 12288  # a plan and its kernels' settings take about 15 KB
 _EVICTED = 32  # a full cache forgets one entry in this many
 _chance = random.Random(0)
-_VARIED = 16  # calls that differ only in their rows, after which more are expected
+_VARIED = 32  # calls that differ only in their sizes, after which more are expected
+_PATIENCE = 512  # calls for each new plan, which then adds about a microsecond to each
 _MOST_OPTIONS = 96  # with the items of tuples
 _MOST_ARRAYS = 63
 _MOST_BYTES = 4096
@@ -97,54 +95,42 @@ class Memo:
             self.call = _recall(key=key, programs=self.programs, otherwise=self._otherwise)
 
 
-class RowsMemo(Memo):
-    """It can also be taught a program for any number of rows. `operands` describe the arrays.
+class SizesMemo(Memo):
+    """It can also be taught a program for arrays of any sizes. The first array is x.
 
-    Such a program is a little slower. So with a `patience`, one in that many of its calls still
-    goes to `otherwise`, which sooner or later teaches each frequent shape a program of its own.
+    Such a program is a little slower. So a few of its calls still go to `otherwise`, which sooner
+    or later teaches each frequent shape a program of its own.
     """
 
-    def __init__(
-        self, otherwise: Callable[..., Any], operands: Sequence[Operand], patience: int = 0
-    ) -> None:
+    def __init__(self, otherwise: Callable[..., Any]) -> None:
         super().__init__(otherwise)
-        self._operands, self._patience = operands, patience
         self._misses: dict[Hashable, int] = {}
-        self._rows_key: Any = None
-        self._recalls_rows = False
+        self._recalls_any = False
 
-    def rows_vary(self, *arguments: Any) -> bool:
-        """Whether a program for any rows would have served many calls like this one."""
-        if (key := self.rows_key(*arguments)) is None or key in self.programs:
+    def sizes_vary(self, *arguments: Any) -> bool:
+        """Whether a program for any sizes would have served many calls like this one."""
+        if not shortcut.is_on() or (key := sizeless_key()(*arguments)) is None:
+            return False
+        if key in self.programs:
             return False
         remember(self._misses, key, misses := self._misses.get(key, 0) + 1)
         return misses >= _VARIED
 
-    def rows_key(self, *arguments: Any) -> Hashable | None:
-        """It leaves out all of x's sizes but the last. None unless the rows are in C order."""
-        if not shortcut.is_on():
-            return None
-        if self._rows_key is None:
-            roles = [each.role for each in self._operands]
-            self._rows_key = _rows_key(
-                x=[each.name for each in self._operands].index("x"),
-                with_rows=sum(1 << n for n, r in enumerate(roles) if r in (Role.DATA, Role.MASK)),
-                per_row=sum(1 << n for n, r in enumerate(roles) if r is Role.STATISTIC),
+    def teach_any_sizes(self, program: Compiled, *arguments: Any) -> None:
+        key = sizeless_key()
+        remember(self.programs, key(*arguments), program)
+        if not self._recalls_any:
+            self._recalls_any = True
+            general = _recall_any(
+                key=key, programs=self.programs, otherwise=self._otherwise, waited=0
             )
-        return self._rows_key(*arguments)
+            self.call = _recall(key=key_function(), programs=self.programs, otherwise=general)
 
-    def teach_any_rows(self, program: Compiled, *arguments: Any) -> None:
-        remember(self.programs, self.rows_key(*arguments), program)
-        if not self._recalls_rows:
-            self._recalls_rows = True
-            by_rows = _recall_rows(
-                key=self._rows_key,
-                programs=self.programs,
-                otherwise=self._otherwise,
-                patience=self._patience,
-                waited=0,
-            )
-            self.call = _recall(key=key_function(), programs=self.programs, otherwise=by_rows)
+
+@cache
+def sizeless_key() -> Callable[..., Hashable | None]:
+    """As `key_function`, but without shapes and strides. No array may be empty."""
+    return _sizeless_key()
 
 
 @cache
@@ -170,17 +156,16 @@ def _recall(self: Any, arguments: Objects) -> PythonObject:
     return _run(_find(self, arguments), arguments)
 
 
-@builtin(key=object, programs=object, otherwise=object, patience=int, waited=int)
-def _recall_rows(self: Any, arguments: Objects) -> PythonObject:
+@builtin(key=object, programs=object, otherwise=object, waited=int)
+def _recall_any(self: Any, arguments: Objects) -> PythonObject:
     program = _find(self, arguments)
-    with when(self.patience > 0):
-        # A large call has more to gain from a program of its own, and its planning counts less.
-        view = View(arguments.last(2)[0].items[0])
-        self.waited += 1 + (view.size(view.rank) >> 16)
-        with when(self.waited >= self.patience):
-            self.waited = 0
-            program.release()
-            leave(self.otherwise.apply(arguments))
+    # A large call has more to gain from a program of its own, and its planning counts less.
+    view = View(arguments.last(2)[0].items[0])
+    self.waited += 1 + (view.size(view.rank) >> 16)
+    with when(self.waited >= _PATIENCE):
+        self.waited = 0
+        program.release()
+        leave(self.otherwise.apply(arguments))
     return _run(program, arguments)
 
 
@@ -205,9 +190,9 @@ def _key(self: Any, arguments: Objects) -> PythonObject:
     return _Key().of(arguments)
 
 
-@builtin(x=int, with_rows=int, per_row=int)  # a place among the arrays, and two sets of places
-def _rows_key(self: Any, arguments: Objects) -> PythonObject:
-    return _RowsKey(self, arguments.last(2)[0].items).of(arguments)
+@builtin()
+def _sizeless_key(self: Any, arguments: Objects) -> PythonObject:
+    return _SizelessKey().of(arguments)
 
 
 class _Key:
@@ -267,9 +252,9 @@ class _Key:
     def add_arrays(self, arrays: Objects) -> None:
         self._give_up_if(arrays.length > _MOST_ARRAYS)
         for index in loop(0, arrays.length):
-            self._add_array(arrays[index], index)
+            self._add_array(arrays[index])
 
-    def _add_array(self, array: PythonObject, place: Value) -> None:
+    def _add_array(self, array: PythonObject) -> None:
         self.put(array.is_(None).to(I8))
         with when(~array.is_(None)):
             view = View(array, exact=True)
@@ -277,9 +262,9 @@ class _Key:
             self._give_up_if(~view.found | too_long)
             self.put(view.rank.to(I8))
             self.put(view.traits)
-            self._add_axes(view, place)
+            self._add_axes(view)
 
-    def _add_axes(self, view: View, place: Value) -> None:
+    def _add_axes(self, view: View) -> None:
         for axis in loop(0, view.rank):
             self.put(read(view.shape, axis))
             self.put(read(view.strides, axis))
@@ -290,46 +275,10 @@ class _Key:
             leave(known(None).owned())
 
 
-class _RowsKey(_Key):
-    """Arrays must have x's rows, and those that do are told by their other sizes alone."""
-
-    def __init__(self, places: Any, arrays: Objects) -> None:
+class _SizelessKey(_Key):
+    def __init__(self) -> None:
         super().__init__()
         self.put(constant(len(_KINDS), I8))  # no other key starts so
-        self._give_up_if(arrays.length <= places.x)
-        self._places, self._x = places, View(arrays[places.x])
-        self._give_up_if(self._x.rank < 2)
-        self._leading = self._x.rank - 1
-        self._rows = self._x.size(self._leading)
-        self._give_up_if(self._rows == 0)
 
-    def _add_axes(self, view: View, place: Value) -> None:
-        per_row = self._places.per_row >> place & 1 != 0
-        for varies in either(per_row | (self._places.with_rows >> place & 1 != 0)):
-            if not varies:
-                super()._add_axes(view, place)
-                continue
-            # The rows are on the first axes, or for statistics on the last one.
-            self._give_up_if(where(per_row, view.rank != 2, view.rank < self._leading))
-            for axis in loop(0, view.rank):
-                size = read(view.shape, axis)
-                for of_rows in either(where(per_row, axis == 1, axis < self._leading)):
-                    if of_rows:
-                        expected = where(per_row, self._rows, read(self._x.shape, axis))
-                        self._give_up_if(size != expected)
-                    else:
-                        self.put(size)
-            self.put(self._step(view))
-
-    def _step(self, view: View) -> Value:
-        """From each element to the next in C order. It must be the same for all."""
-        step, span = Cell(0), Cell(1)
-        for inner in loop(0, view.rank):
-            size, stride = (
-                read(each, view.rank - 1 - inner) for each in (view.shape, view.strides)
-            )
-            with when(size > 1):
-                step.value = where(span.value == 1, stride, step.value)
-                self._give_up_if(stride != step.value * span.value)
-                span.value *= size
-        return step.value
+    def _add_axes(self, view: View) -> None:
+        self._give_up_if(view.size(view.rank) == 0)

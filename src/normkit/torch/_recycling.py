@@ -20,6 +20,7 @@ _SMALLEST = 512 * 1024  # below this, recycling takes longer than it saves
 _CPU = torch.device("cpu")
 # What Inductor's code allocates with. It takes half as long as `torch.empty_strided`.
 _empty_strided_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+any_form = _empty_strided_cpu
 
 
 def bare_tensor(shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:

@@ -13,14 +13,14 @@ from torch.autograd import profiler
 from torch.compiler import is_dynamo_compiling
 from torch.utils import _pytree as pytree
 
-from normkit._calls.any_rows import PATIENCE, for_any_rows
+from normkit._calls.any_sizes import AnySizes, for_any_sizes
 from normkit._calls.operation import Operation, prepare, validating
 from normkit._calls.saved import Gradients, Saved
 from normkit._core import checks
 from normkit._core.operands import FOR_ACTIVATION, INPUTS, MARKED, TAPED, Inputs, names
 from normkit._core.options import Options
 from normkit._math.moments import Moments
-from normkit._native.memo import RowsMemo
+from normkit._native.memo import SizesMemo
 from normkit._native.program import Compiled, Program
 from normkit.torch import _eager, _traced
 from normkit.torch._context import direct, needs_graph, unwrapped, watched
@@ -91,7 +91,7 @@ def _unwatched(*arguments: Any) -> Any:
     if graph and not differentiates(options.norm, inputs):
         return _watched(options, inputs, out, seed, keep)
 
-    def written(operation: Operation) -> Compiled:
+    def written(operation: Operation | AnySizes) -> Compiled:
         # Inference tensors count no changes. They cannot be in a graph, and no key tells them.
         marked = keep and not graph and arrays.gpu is None
         program = operation.program(keep or graph, draws or seed is not None, marked=marked)
@@ -102,13 +102,13 @@ def _unwatched(*arguments: Any) -> Any:
         return _naming(finished(program)) if keep or draws else program
 
     CALLS.teach(program := written(operation), *arguments)
-    if CALLS.rows_vary(*arguments) and (general := for_any_rows(operation, accepted)):
-        CALLS.teach_any_rows(written(general), *arguments)
+    if CALLS.sizes_vary(*arguments) and (general := for_any_sizes(operation, accepted)):
+        CALLS.teach_any_sizes(written(general), *arguments)
     return program(inputs, seed)
 
 
 # Its key has whether each tensor requires grad.
-CALLS = RowsMemo(_unwatched, INPUTS, PATIENCE)
+CALLS = SizesMemo(_unwatched)
 
 
 def _naming(program: Compiled) -> Compiled:

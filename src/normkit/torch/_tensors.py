@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -135,9 +135,12 @@ class TensorArrays(Arrays):
         strides = tuple(stride // form.dtype.itemsize for stride in form.strides)
         return _recycling.allocator(form.shape, strides, TORCH_DTYPES[form.dtype], self.device)
 
-    def any_shape(self, dtype: np.dtype) -> Callable[[tuple[int, ...]], Tensor]:
+    def stride_unit(self, dtype: np.dtype) -> int:
+        return dtype.itemsize
+
+    def any_form(self, dtype: np.dtype) -> tuple[Callable[..., Tensor], Any]:
         """Not from the pool, where a storage serves only its very size."""
-        return partial(torch.empty, dtype=TORCH_DTYPES[dtype], device=self.device)
+        return _recycling.any_form, TORCH_DTYPES[dtype]
 
     def empty(self, form: Form) -> Tensor:
         return self.allocator(form)()

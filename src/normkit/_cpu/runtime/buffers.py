@@ -164,10 +164,11 @@ def allocator(
     return array_maker(shape, dtype, strides, source.take, partial(source.add, make))
 
 
-def in_c_order(dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
-    """A new array, of a shape that may never come again. Only with the shortcut."""
-    small = math.prod(shape) * dtype.itemsize < _SMALLEST
-    return np.empty(shape, dtype) if small else allocator(shape, dtype, ())()
+def any_form(shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """A new dense array that is not empty, of a form that may never come again."""
+    if math.prod(shape) * dtype.itemsize < _SMALLEST:
+        return np.ndarray(shape, dtype, None, 0, strides)
+    return allocator(shape, dtype, strides)()
 
 
 def release_memory() -> int:

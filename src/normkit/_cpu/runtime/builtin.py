@@ -1,4 +1,4 @@
-"""The shortcut's twin of `kernels._Launcher`, to which it leaves whatever it cannot read."""
+"""The shortcut's twin of `kernels.PlainLauncher`, to which it leaves whatever it cannot read."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 from normkit._cpu.kernels.job import HEAD, MOST_BUFFERS
 from normkit._cpu.runtime.launch import launch
 from normkit._cpu.runtime.threads import ThreadState, claim, learn
-from normkit._cpu.schedule.cuts import units_and_slots
 from normkit._cpu.simd.vector import (
     F64,
     I64,
@@ -19,6 +18,7 @@ from normkit._cpu.simd.vector import (
     loop,
     minimum,
     when,
+    where,
 )
 from normkit._cpu.simd.words import Record, read, stack, write
 from normkit._native.library import builtin
@@ -49,7 +49,12 @@ class Setup(NamedTuple):
     otherwise=object,  # takes the arguments
 )
 def launcher(self: Any, arguments: Objects) -> PythonObject:
-    """Takes the arguments of `Kernels.forward`, and maybe another number of rows."""
+    """Takes the arguments of `Kernels.forward`.
+
+    For a problem of any sizes, its serial `Setup` and its sizes follow. `threaded` is then a
+    function of the cap and the sizes, `serial_seconds` are for each unit of `Settings.work`, and
+    `on_alarm` gets the sizes last.
+    """
     addresses, buffers = stack(MOST_BUFFERS), arguments[1].items
     with when(buffers.length != self.operands):
         leave(self.otherwise.apply(arguments))
@@ -62,51 +67,56 @@ def launcher(self: Any, arguments: Objects) -> PythonObject:
             write(addresses, index, view.data)
 
     threads, timed = Record(ThreadState, self.threads), ~self.threaded.is_(None)
-    chosen, start = Cell(self.serial.address), Cell(constant(0.0, F64))
+    any_sizes, serial = arguments.length > 3, Cell(self.serial.address)
+    work, start, parallel = Cell(constant(1.0, F64)), Cell(constant(0.0, F64)), Cell(0)
+    with when(any_sizes):
+        serial.value = arguments[3].address
+        work.value = read(_field(serial.value, "head").contents, HEAD["work"]).to(F64)
     with when(timed):
         cap = _cap(self, threads)
-        with when(cap > 1), when(claim(threads, _now(), self.serial_seconds)):
+        with when(cap > 1), when(claim(threads, _now(), self.serial_seconds * work.value)):
             key = integer(cap).or_raise()
-            setup = api("PyObject_GetItem", OBJECT, self.threaded, key).or_raise(key)
-            chosen.value = setup.address
+            for sized in either(any_sizes):
+                if sized:
+                    made = self.threaded(key, arguments[4])
+                else:
+                    made = api("PyObject_GetItem", OBJECT, self.threaded, key)
+                parallel.value = made.or_raise(key).address
             key.release()
-            setup.release()  # `threaded` keeps it
-    fields = PythonObject(chosen.value).items
-    head, seed = fields[Setup._fields.index("head")].contents, arguments[2].to_integer()
-    sizes = _sizes(head, arguments)
-    array, scratch = _scratch(fields[Setup._fields.index("new_scratch")])
+    owned, alone = PythonObject(parallel.value), parallel.value == 0
+    chosen = where(alone, serial.value, parallel.value)
+    head, seed = _field(chosen, "head").contents, arguments[2].to_integer()
+    array, scratch = _scratch(_field(chosen, "new_scratch"), owned)
 
     with when(timed):
-        start.value = _now(array)
+        start.value = _now(array, owned)
     state, releases_gil = Cell(0), self.releases_gil != 0
     with when(releases_gil):
         state.value = api("PyEval_SaveThread", I64)
-    alarm = launch(self.kernel, head, addresses, seed=seed, scratch=scratch, **sizes)
+    alarm = launch(self.kernel, head, addresses, seed=seed, scratch=scratch)
     with when(releases_gil):
         api("PyEval_RestoreThread", VOID, state.value)
+    used = read(head, HEAD["threads"]).to(F64)
     array.release()
+    owned.release()
     with when(timed):
-        end, used = _now(), read(head, HEAD["threads"]).to(F64)
-        for alone in either(chosen.value == self.serial.address):
-            self.serial_seconds = learn(
-                threads, self.serial_seconds, start.value, end, None if alone else used
-            )
+        before, end = self.serial_seconds * work.value, _now()
+        for was_alone in either(alone):
+            seconds = learn(threads, before, start.value, end, None if was_alone else used)
+            self.serial_seconds = seconds / work.value
 
     with when(alarm != 0):
-        code = integer(alarm).or_raise()
-        result = self.on_alarm(*(arguments[index] for index in range(3)), code)
+        code, result = integer(alarm).or_raise(), Cell(0)
+        for sized in either(any_sizes):
+            given = *(arguments[index] for index in range(3)), code
+            result.value = self.on_alarm(*given, *([arguments[4]] if sized else [])).address
         code.release()
-        leave(result)
+        leave(PythonObject(result.value))
     return known(None).owned()
 
 
-def _sizes(head: Value, arguments: Objects) -> dict[str, Value]:
-    sizes = {name: Cell(read(head, HEAD[name])) for name in ("batch", "units", "slots")}
-    with when(arguments.length > 3):
-        sizes["batch"].value = rows = arguments[3].to_integer()
-        cut = (read(head, HEAD[name]) for name in ("examples", "slot_units"))
-        sizes["units"].value, sizes["slots"].value = units_and_slots(rows, *cut)
-    return {name: cell.value for name, cell in sizes.items()}
+def _field(setup: Value, name: str) -> PythonObject:
+    return PythonObject(setup).items[Setup._fields.index(name)]
 
 
 def _cap(self: Any, threads: Any) -> Value:
@@ -118,11 +128,11 @@ def _cap(self: Any, threads: Any) -> Value:
     return cap.value
 
 
-def _scratch(new_scratch: PythonObject) -> tuple[PythonObject, Value]:
+def _scratch(new_scratch: PythonObject, owned: PythonObject) -> tuple[PythonObject, Value]:
     """The array to release after the kernel, or null; and the address."""
     array, address = Cell(0), Cell(stack(STACK_SCRATCH // 8))
     with when(~new_scratch.is_(None)):
-        made = new_scratch().or_raise()
+        made = new_scratch().or_raise(owned)
         array.value, address.value = made.address, data_of(made)
     return PythonObject(array.value), address.value
 

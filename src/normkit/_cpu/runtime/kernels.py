@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import math
 from collections.abc import Callable, Sequence
 from functools import cache
 from time import perf_counter
@@ -22,18 +21,17 @@ from normkit._cpu.runtime.buffers import allocated
 from normkit._cpu.runtime.builtin import STACK_SCRATCH, Setup, launcher
 from normkit._cpu.runtime.launch import launch_function
 from normkit._cpu.runtime.threads import THREADS, claim, learn
-from normkit._cpu.schedule.choose import roomy, schedule, with_rows
+from normkit._cpu.schedule.choose import schedule
 from normkit._cpu.schedule.cuts import SEGMENT
 from normkit._cpu.schedule.settings import Variant
-from normkit._cpu.schedule.sharing import Sharing, quickest
+from normkit._cpu.schedule.sharing import Sharing, most_threads, quickest
 from normkit._cpu.simd.memory import BYTE
 from normkit._native import shortcut
 from normkit._native.library import compiled_once, function_address
-from normkit._native.memo import Cache
 from normkit._native.objects import forever
 
-_SLOWEST = 4e-9  # seconds for an element, page faults included, until a call has been timed
-_BRIEF = 8192  # elements that take less time than handing over the GIL would
+SLOWEST = 4e-9  # seconds for an element, page faults included, until a call has been timed
+BRIEF = 8192  # elements that take less time than handing over the GIL would
 
 
 @cache
@@ -71,12 +69,21 @@ class Pass:
     def sharing(self, cap: int) -> Sharing:
         return quickest(self.problem, self.variant, self._settings, cap)
 
+    @property
+    def may_thread(self) -> bool:
+        """Whether it is large enough, if it can be cut."""
+        return most_threads(self.variant, self._settings, 2) > 1
+
     def head(self, cap: int, team: int) -> tuple[bytes, int]:
         """A job's words up to its buffers, and the bytes of scratch that it needs."""
-        settings, threads, split = sharing = self.sharing(cap)
+        sharing = self.sharing(cap)
+        return self.packed(sharing, cap, team), sharing.scratch_bytes
+
+    def packed(self, sharing: Sharing, cap: int, team: int) -> bytes:
+        settings, threads, split = sharing
         ones, zeros = _stand_in_addresses(self.problem.compute)
         call = dict(ones=ones, zeros=zeros, team=team, threads=threads, split=split, cap=cap)
-        return pack_head(settings, **call), sharing.scratch_bytes
+        return pack_head(settings, **call)
 
     def setup(self, cap: int) -> Setup:
         team = THREADS.team() if cap > 1 else 0
@@ -107,13 +114,14 @@ class Pass:
         return 0
 
 
-class _Launcher:
+class PlainLauncher:
     """`Kernels.forward` or `Kernels.backward`. It takes threads if that should pay."""
 
     def __init__(self, own: Pass, limit: Callable[[], int] | None) -> None:
         self._pass, self._limit, self._serial = own, limit, own.setup(1)
-        self._threaded = None if own.sharing(2**30).threads == 1 else _Setups(own.setup)
-        self._serial_seconds = own.problem.layout.size * _SLOWEST
+        self.setups = _Setups(own.setup)
+        self._threaded = None if own.sharing(2**30).threads == 1 else self.setups
+        self._serial_seconds = own.problem.layout.size * SLOWEST
 
     def __call__(self, arrays: Arrays, buffers: tuple[Array, ...], seed: int) -> None:
         setup, used, start = self._serial, None, perf_counter()
@@ -125,9 +133,9 @@ class _Launcher:
         if self._threaded is not None:
             self._serial_seconds = learn(THREADS, self._serial_seconds, start, perf_counter(), used)
         if alarm:
-            self._on_alarm(arrays, buffers, seed, alarm)
+            self.on_alarm(arrays, buffers, seed, alarm)
 
-    def _on_alarm(self, arrays: Arrays, buffers: tuple[Array, ...], seed: int, alarm: int) -> None:
+    def on_alarm(self, arrays: Arrays, buffers: tuple[Array, ...], seed: int, alarm: int) -> None:
         addresses = arrays.addresses(buffers)
         allocated(self._pass.run, self._serial, addresses, seed, alarm, lack=MemoryError)
 
@@ -140,24 +148,10 @@ class _Launcher:
             threads=ctypes.addressof(THREADS),
             limit=self._limit,
             serial_seconds=self._serial_seconds,
-            releases_gil=self._pass.problem.layout.size > _BRIEF,
-            on_alarm=self._on_alarm,
+            releases_gil=self._pass.problem.layout.size > BRIEF,
+            on_alarm=self.on_alarm,
             otherwise=self,
         )
-
-
-class _RoomyLauncher(_Launcher):
-    """As a builtin it takes fewer rows too. Whatever is rare goes to a launcher for just those."""
-
-    def __call__(self, arrays: Arrays, buffers: Any, seed: int, rows: int = 0) -> None:
-        self._exact(buffers)(arrays, buffers, seed)
-
-    def _on_alarm(self, arrays: Arrays, buffers: Any, seed: int, alarm: int) -> None:
-        self._exact(buffers)._on_alarm(arrays, buffers, seed, alarm)
-
-    def _exact(self, buffers: Any) -> _Launcher:
-        problem = with_rows(self._pass.problem, math.prod(buffers.x.shape[:-1]))
-        return _Launcher(Pass(problem, self._pass.variant.forward), self._limit)
 
 
 class _Setups(dict[int, Setup]):
@@ -178,18 +172,10 @@ class CpuKernels:
     backward: Any
 
     def __init__(self, problem: Problem, limit: Callable[[], int] | None = None) -> None:
-        self._problem, self._limit = problem, limit
-
-    def by_rows(self, name: str) -> Cache:
-        """For each number of rows, `forward` or `backward` with that as a fourth argument."""
-        problem, limit, forward = self._problem, self._limit, name == "forward"
-        shared = Cache(
-            lambda most: _RoomyLauncher(Pass(with_rows(problem, most), forward), limit).as_builtin()
-        )
-        return Cache(lambda rows: shared[roomy(rows)])
+        self.problem, self.limit = problem, limit
 
     def __getattr__(self, name: str) -> Any:
         if name not in ("forward", "backward"):
             raise AttributeError(name)
-        plain = _Launcher(Pass(self._problem, forward=name == "forward"), self._limit)
+        plain = PlainLauncher(Pass(self.problem, forward=name == "forward"), self.limit)
         return vars(self).setdefault(name, plain.as_builtin() if shortcut.is_on() else plain)

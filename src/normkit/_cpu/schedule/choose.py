@@ -9,8 +9,8 @@ depend on the number of threads.
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
-from typing import Any
 
 from normkit._core.backend import FLOAT64, FLOAT_NAMES, MOMENT_FIELDS, Layout, Problem
 from normkit._core.checks import name_of
@@ -32,6 +32,7 @@ from normkit._cpu.schedule.settings import (
 from normkit._cpu.simd.machine import L1, LANES, LAST_LEVEL, LINE, VECTOR_REGISTERS
 from normkit._math import dropout
 from normkit._math.epilogue import COSTLY
+from normkit._native.sizes import larger, smaller
 
 NARROW = 16  # shorter runs are transposed
 _SMALL = 512  # elements that an example may have to be transposed
@@ -41,30 +42,11 @@ _MANY_SETS = 128  # enough tasks for any machine
 _OWN_CACHE = 0.6  # of the last level: other cores want some of it
 
 
-def roomy(rows: int) -> int:
-    """Rows are cut as if there were this many, at most 1/16 more. Such cuts can be shared."""
-    return padded(rows, 1 << max(rows.bit_length() - 5, 0))
-
-
-def with_rows(problem: Problem, rows: int) -> Problem:
-    return replace(problem, layout=problem.layout._replace(batch=rows))
-
-
 def schedule(problem: Problem, forward: bool) -> tuple[Variant, Settings]:
     own = (problem.weight, problem.bias) if _is_each_row_a_set(problem) else ()
     if own:  # nothing is converted or summed for them
         problem = replace(problem, weight=None, bias=None, sets=1)
     problem = _as_rows(problem)
-    rows, outer, groups, _, inner, _ = problem.layout
-    if (outer, groups, inner, problem.sets) != (1, 1, 1, 1) or roomy(rows) == rows:
-        return _schedule(problem, forward, own)
-    variant, s = _schedule(with_rows(problem, roomy(rows)), forward, own)
-    s.batch = rows
-    s.units, s.slots = cuts.units_and_slots(rows, s.examples, s.slot_units)
-    return variant, s
-
-
-def _schedule(problem: Problem, forward: bool, own: tuple[Any, ...]) -> tuple[Variant, Settings]:
     s = _describe(problem)
     s.cached_stripes = _cached_stripes(problem, forward, sum(each is not None for each in own))
     family = Family.ROWS if own else _choose_family(problem, s)
@@ -156,7 +138,7 @@ def _cached_stripes(problem: Problem, forward: bool, row_parameters: int) -> int
     results = 1 + problem.add
     inputs = results + problem.skip + row_parameters
     room = arrays - (inputs if forward else 2 * inputs + 1)
-    return min(max(int(STRIPES * room / results), 0), STRIPES)
+    return smaller(larger(math.floor(STRIPES * room / results), 0), STRIPES)
 
 
 def _is_total_worth_streaming(problem: Problem) -> bool:
@@ -229,12 +211,12 @@ def _deal_slots(s: Settings, problem: Problem, family: Family, sums_parameters: 
     s.owners = 1 if problem.layout.weight_on_outer else s.tiles
     slots = rounds = s.units // s.owners
     if sums_parameters:
-        budget = max(
-            cuts.SCRATCH_FRACTION * elements * itemsize, min(elements * itemsize, 2**20) / 8
+        budget = larger(
+            cuts.SCRATCH_FRACTION * elements * itemsize, smaller(elements * itemsize, 2**20) / 8
         )
         affordable = budget / (4 * s.channels * s.repeats * problem.compute.itemsize)
-        most = min(max(affordable, 2), s.work / cuts.PART) / s.sets
-        slots = min(rounds, round_down_to_power_of_two(most, 128))
+        most = smaller(larger(affordable, 2), s.work / cuts.PART) / s.sets
+        slots = smaller(rounds, round_down_to_power_of_two(most, 128))
     if s.whole_sets:
         slots = 1
     if family == Family.ROWS and sums_parameters and s.groups == 1 and s.batch <= CHAIN:
@@ -255,7 +237,7 @@ def block_by_block(problem: Problem, variant: Variant, s: Settings) -> Settings 
     Memory for slots is scarce, so they can be too few for a large machine. Each block of rows can
     be a task instead, whose sums are kept until `parameters.finish` adds them in the slots' order.
     """
-    slot_rows, examples = s.slot_units * s.examples, min(s.examples, s.block_rows)
+    slot_rows, examples = s.slot_units * s.examples, smaller(s.examples, s.block_rows)
     sums_parameters = not variant.forward and max(s.weight_code, s.bias_code) >= 0
     if (
         variant.family != Family.ROWS

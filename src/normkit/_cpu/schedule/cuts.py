@@ -10,7 +10,6 @@ fitted on Intel or Arm, or on more cores. Cache sizes are those of the machine t
 from __future__ import annotations
 
 import math
-from typing import Any
 
 from normkit._core.backend import Problem
 from normkit._cpu.schedule.settings import (
@@ -23,6 +22,7 @@ from normkit._cpu.schedule.settings import (
     bunch_size,
 )
 from normkit._cpu.simd.machine import L1, L2, LANES, LINE
+from normkit._native.sizes import gcd, larger, largest_coprime, smaller
 
 SEGMENT = 16384  # elements in a part of a long row; an absent parameter is a constant this long
 PART = 32768  # elements that are worth a part or a slot of their own
@@ -42,15 +42,9 @@ def padded(count: int, step: int = LANES) -> int:
     return ceiling(count, step) * step
 
 
-def units_and_slots(rows: Any, examples: Any, slot_units: Any) -> tuple[Any, Any]:
-    """How many of each some rows fill. Vector code uses this too."""
-    units = (rows + examples - 1) // examples
-    return units, (units + slot_units - 1) // slot_units
-
-
 def round_down_to_power_of_two(most: float, limit: int) -> int:
     """The largest up to both bounds, and at least 1. It divides evenly among usual core counts."""
-    return 1 << max(int(min(most, limit)).bit_length() - 1, 0)
+    return 1 << larger(math.floor(smaller(most, limit)).bit_length() - 1, 0)
 
 
 def _collide(pitch: int, rows: int) -> bool:
@@ -67,11 +61,11 @@ def cut_rows(s: Settings, problem: Problem, read: int, forward: bool, streams: b
     Parts depend on the width alone, so a row's bits do not depend on its batch.
     """
     row, pitch = s.depth * read, s.channels * problem.dtype.itemsize
-    s.part_length = min(s.depth, SEGMENT)
+    s.part_length = smaller(s.depth, SEGMENT)
     s.parts, s.tiles = ceiling(s.depth, SEGMENT), s.groups
     # Rows that no cache holds go in tiles too, so that each part of the parameters is reused.
-    examples = round_down_to_power_of_two(max(2 * L1 / row, 4), 64) if row < L2 / 2 else 16
-    s.examples = s.sums = min(s.batch, examples)
+    examples = round_down_to_power_of_two(larger(2 * L1 / row, 4), 64) if row < L2 / 2 else 16
+    s.examples = s.sums = smaller(s.batch, examples)
     s.block_rows = 2 * CHAIN * problem.compute.itemsize // problem.dtype.itemsize  # 1/16 of x
     s.aligns_parameters = s.batch >= 128 and s.batch * s.depth >= 16 * PART
     # Rows can pass the cache together only if they are aligned alike.
@@ -89,7 +83,7 @@ def cut_rows(s: Settings, problem: Problem, read: int, forward: bool, streams: b
         return False
     # Backward takes rows alone if they fit the first cache along with the parameters' sums.
     s.sum_bunched = not alone and (forward or s.depth < _SHORT or 3 * row > L1)
-    s.write_ahead = max(bunch_size(problem.compute, forward) * s.depth, 2048 * streams)
+    s.write_ahead = larger(bunch_size(problem.compute, forward) * s.depth, 2048 * streams)
     return True
 
 
@@ -97,20 +91,20 @@ def cut_planes(s: Settings, read: int, forward: bool) -> None:
     plane, reach = s.depth * s.inner, s.outer * s.depth * s.inner
     # Even where the cache cannot hold them, short planes are read a few lines at a time.
     statistics = round_down_to_power_of_two(
-        min(L1 / 2 / plane, max(L2 / 4 / reach, 1024 / plane)) / read, 64
+        smaller(L1 / 2 / plane, larger(L2 / 4 / reach, 1024 / plane)) / read, 64
     )
-    s.tile = min(s.groups, statistics)
+    s.tile = smaller(s.groups, statistics)
     if s.outer == 1:
-        s.examples = min(s.batch, max(statistics // s.groups, 1))
+        s.examples = smaller(s.batch, larger(statistics // s.groups, 1))
         s.examples_per_plane = ceiling(2**32, s.channels) * (s.examples > 1)
     s.tiles, s.sums = ceiling(s.groups, s.tile), s.examples * s.tile * s.depth
     s.join = s.depth if forward and not (s.mask_channel or s.mask_inner) else 1
     parts = round_down_to_power_of_two(
-        min(s.tile * reach / PART, s.outer * s.inner / 512), _MOST_PARTS
+        smaller(s.tile * reach / PART, s.outer * s.inner / 512), _MOST_PARTS
     )
-    s.part_rows = ceiling(s.outer, min(parts, s.outer))
+    s.part_rows = ceiling(s.outer, smaller(parts, s.outer))
     row_parts = ceiling(s.outer, s.part_rows)
-    s.part_length = padded(ceiling(s.inner, max(parts // row_parts, 1)), 4 * LANES)
+    s.part_length = padded(ceiling(s.inner, larger(parts // row_parts, 1)), 4 * LANES)
     s.parts = row_parts * ceiling(s.inner, s.part_length)
     if reach * read > L2 / 2 and s.outer * s.inner > 64 * SAMPLES * LANES:
         s.sample_step = _sample_step(s.outer * s.inner)
@@ -126,8 +120,8 @@ def cut_columns(s: Settings, problem: Problem, read: int, streams: bool) -> None
     # tables of wide strips would be most of what the cache holds.
     if s.outer * width * read <= L2 or s.outer < 64:
         strip = _STRIPS[1]
-    s.tiles = ceiling(s.groups, max(strip // span, 1))
-    s.tile = min(s.groups, padded(ceiling(s.groups, s.tiles), LANES // math.gcd(span, LANES)))
+    s.tiles = ceiling(s.groups, larger(strip // span, 1))
+    s.tile = smaller(s.groups, padded(ceiling(s.groups, s.tiles), LANES // gcd(span, LANES)))
     if s.tile * span > 2 * strip:
         s.tile = ceiling(s.groups, s.tiles)
     s.tiles, s.sums = ceiling(s.groups, s.tile), s.tile * span
@@ -141,15 +135,17 @@ def cut_columns(s: Settings, problem: Problem, read: int, streams: bool) -> None
     if across and s.fold > 1:
         s.repeats, s.aligns_parameters = width, True
     if s.tiles == s.fold == s.inner == 1:  # small examples share what a unit costs
-        s.examples = min(s.batch, max(min(L1 // 2 // (s.outer * width * read), 256 // width), 1))
+        s.examples = smaller(
+            s.batch, larger(smaller(L1 // 2 // (s.outer * width * read), 256 // width), 1)
+        )
         s.sums *= s.examples
 
     rows, units = ceiling(s.outer, s.fold), ceiling(s.batch, s.examples) * s.tiles
     # So many rows of x take as much memory as a part's sums.
     sum_rows = 9 * problem.compute.itemsize / problem.dtype.itemsize
-    most = min(
-        s.outer * max(s.sums, 2 * LANES // s.fold) / PART,
-        max(rows * SCRATCH_FRACTION / sum_rows, 4 / units),
+    most = smaller(
+        s.outer * larger(s.sums, 2 * LANES // s.fold) / PART,
+        larger(rows * SCRATCH_FRACTION / sum_rows, 4 / units),
     )
     s.part_rows = padded(ceiling(rows, round_down_to_power_of_two(most, _MOST_PARTS)), 16)
     s.parts = ceiling(rows, s.part_rows)
@@ -163,26 +159,26 @@ def cut_columns(s: Settings, problem: Problem, read: int, streams: bool) -> None
 def _fold(s: Settings, problem: Problem, width: int) -> int:
     """Narrow rows are folded until they fill whole vectors."""
     itemsize = problem.dtype.itemsize
-    whole = max(LANES, LINE // itemsize)
-    fold = whole // math.gcd(width, whole)
-    fold *= max(min(_STRIPS[-2] // (width * fold), s.outer // (64 * fold)), 1)
+    whole = larger(LANES, LINE // itemsize)
+    fold = whole // gcd(width, whole)
+    fold *= larger(smaller(_STRIPS[-2] // (width * fold), s.outer // (64 * fold)), 1)
     if problem.mask is not None and s.mask_outer != width:  # a run's switches must fit a word
         skips = s.mask_period == 1 and width >= 2 * LANES  # wide rows gain more if they are hidden
         if skips or s.mask_period > SWITCHES:
             return 1
         if s.mask_outer:
-            fold = min(fold, round_down_to_power_of_two(SWITCHES / s.mask_period, SWITCHES))
+            fold = smaller(fold, round_down_to_power_of_two(SWITCHES / s.mask_period, SWITCHES))
     return fold if width * fold * itemsize <= 4096 and s.outer >= 16 * fold else 1
 
 
 def cut_transposed(s: Settings, problem: Problem) -> None:
     span, room = s.depth * s.inner, L1 // 6 // problem.compute.itemsize // LANES
-    s.tile = s.groups if s.outer > 1 else min(s.groups, max(room // span, 1))
+    s.tile = s.groups if s.outer > 1 else smaller(s.groups, larger(room // span, 1))
     s.tiles = ceiling(s.groups, s.tile)
     length = s.outer * s.tile * span
     s.spaced = length > 4 * LANES  # an odd number of vectors apart, examples evict each other less
     s.copy_length = padded(length) | LANES if s.spaced else padded(length, 4)
-    vectors = min(
+    vectors = smaller(
         round_down_to_power_of_two(room / s.copy_length, CHAIN // 2), ceiling(s.batch, LANES)
     )
     s.examples = vectors * LANES
@@ -205,4 +201,4 @@ def cut_transposed(s: Settings, problem: Problem) -> None:
 
 def _sample_step(count: int) -> int:
     """It shares no factor with the count, so that samples fall on different places of images."""
-    return next(n for n in range(count // SAMPLES, 0, -1) if math.gcd(n, count) == 1)
+    return largest_coprime(count // SAMPLES, count)

@@ -9,6 +9,7 @@ from normkit._core.backend import Problem
 from normkit._cpu.schedule.choose import block_by_block
 from normkit._cpu.schedule.cuts import ceiling
 from normkit._cpu.schedule.settings import Settings, Variant
+from normkit._native.sizes import larger, smaller
 
 _THREAD_WORK = 32768  # the fewest elements that are worth a thread
 _THREAD_SCRATCH = 2**16  # bytes that each may have; what it needs beyond them counts as shared
@@ -26,15 +27,22 @@ class Sharing(NamedTuple):
         return self.settings.scratch_bytes(1 if self.split else self.threads)
 
 
+def most_threads(variant: Variant, s: Settings, cap: int) -> int:
+    """That the work is worth."""
+    return larger(smaller(cap, s.work * (1 if variant.forward else 2) // _THREAD_WORK), 1)
+
+
 def quickest(problem: Problem, variant: Variant, s: Settings, cap: int) -> Sharing:
     """The way to use up to `cap` threads that leaves the busiest one the least to do."""
-    most = max(min(cap, s.work * (1 if variant.forward else 2) // _THREAD_WORK), 1)
+    most = most_threads(variant, s, cap)
     if most == 1:
         return Sharing(s, 1, False)
 
     def shared(settings: Settings, split: bool) -> tuple[float, Sharing]:
         tasks = settings.parts if split else s.sets * settings.slots * settings.slot_tasks
-        threads = min(most, tasks, most if split else _affordable_threads(problem, settings))
+        threads = smaller(
+            tasks, most if split else smaller(most, _affordable_threads(problem, settings))
+        )
         cost = s.work * ceiling(tasks, threads) / tasks + split * s.sets * s.units * _SPLIT_COST
         return cost, Sharing(settings, threads, split)
 
@@ -49,5 +57,5 @@ def quickest(problem: Problem, variant: Variant, s: Settings, cap: int) -> Shari
 def _affordable_threads(problem: Problem, s: Settings) -> int:
     if s.worker_bytes <= _THREAD_SCRATCH:
         return sys.maxsize
-    room = max(problem.layout.size * problem.dtype.itemsize // 10, 2**20) - s.shared_bytes
-    return max(room // (s.worker_bytes - _THREAD_SCRATCH), 2)
+    room = larger(problem.layout.size * problem.dtype.itemsize // 10, 2**20) - s.shared_bytes
+    return larger(room // (s.worker_bytes - _THREAD_SCRATCH), 2)
