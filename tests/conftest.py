@@ -2,6 +2,7 @@
 
 import gc
 import os
+import sys
 
 # Two workers share the cores, so idle threads must not spin. OpenMP reads this when it is loaded.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
@@ -57,6 +58,14 @@ def pytest_generate_tests(metafunc):
         names = [name for name, kind in BACKENDS.items() if kind.runs_by_default(smoke)]
     choices = [pytest.param(name, marks=BACKENDS[name].marks) for name in names]
     metafunc.parametrize("backend", choices, indirect=True)
+
+
+@pytest.fixture(autouse=True)
+def _sizes_have_not_varied():
+    """Or earlier tests would decide whether a test's shapes get plans of their own."""
+    for memo in (HOST_CALLS, getattr(sys.modules.get("normkit.torch._route"), "CALLS", HOST_CALLS)):
+        while memo._misses:
+            memo.programs.pop(memo._misses.popitem()[0], None)
 
 
 @pytest.fixture

@@ -20,6 +20,7 @@ from normkit._cpu.runtime import buffers
 from normkit._cpu.runtime.builtin import STACK_SCRATCH, Setup, launcher
 from normkit._cpu.runtime.kernels import BRIEF, SLOWEST, CpuKernels, Pass, PlainLauncher
 from normkit._cpu.runtime.threads import THREADS
+from normkit._cpu.schedule.cuts import padded
 from normkit._cpu.schedule.settings import Settings
 from normkit._cpu.simd.memory import BYTE
 from normkit._native.memo import Cache
@@ -118,7 +119,8 @@ def _setup(p: Program, trace: Trace, own: Pass, cap: int) -> Setup:
     head = p.call(patcher(trace, own.packed(blank, cap, team), patches), p.extra)
     if (size := sharing.scratch_bytes) <= STACK_SCRATCH:
         return Setup(head, STACK_SCRATCH, None)
-    rounded = p.call(getitem, p.call(picker(trace, [1 << size.bit_length()]), p.extra), 0)
+    size = padded(size, 1 << size.bit_length() - 4)  # so that there are few allocators
+    rounded = p.call(getitem, p.call(picker(trace, [size]), p.extra), 0)
     return Setup(head, rounded, p.call(getitem, _SCRATCH, rounded))
 
 
