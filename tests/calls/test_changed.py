@@ -92,6 +92,32 @@ def test_any_run_of_4096_elements_is_noticed():
         x[row : row + 4] *= -1
 
 
+@pytest.mark.parametrize("rows", [6, 14])
+def test_a_float64_sign_is_noticed(rows):
+    for _ in range(50):
+        y, saved = nk.layer_norm_forward(x := rng.standard_normal((rows, 40)))
+        x *= -1
+        with pytest.raises(RuntimeError, match="x has been modified"):
+            nk.backward(y, saved)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [("x", (13, 39)), ("weight", (2, 501)), ("weight", (32, 2048)), ("mask", (999, 39))],
+)
+def test_any_element_of_a_small_array_is_noticed(name, shape):
+    inputs = {"x": normal(*shape), "weight": normal(shape[1])}
+    if name == "mask":
+        inputs["mask"] = np.ones(shape[0], bool)
+    y, saved = nk.layer_norm_forward(**inputs)
+    bits = inputs[name].reshape(-1).view(f"u{inputs[name].itemsize}")
+    for place in range(bits.size):
+        bits[place] ^= 1
+        with pytest.raises(RuntimeError, match=f"{name} has been modified"):
+            nk.backward(y, saved)
+        bits[place] ^= 1
+
+
 def test_unchanged_oddities_raise_nothing():
     x = normal(5, 40)
     x[0], x[1], x[2, 3] = 7, x[1] + 1e30, np.nan

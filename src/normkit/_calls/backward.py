@@ -6,7 +6,6 @@ import weakref
 from collections.abc import Hashable
 from dataclasses import replace
 from functools import partial
-from operator import attrgetter
 from typing import Any, TypeAlias
 
 from normkit._calls.saved import Gradients, Saved
@@ -34,7 +33,6 @@ Wanted: TypeAlias = tuple[str, ...] | None
 
 _TITLES = {name: f"the saved {name}" for name in names(SAVED)} | {"stats": "the saved statistics"}
 _LIKE_X = tuple(each for each in UPSTREAM + SAVED if each.role is Role.DATA)
-_marks_of, _seed_of = attrgetter("marks"), attrgetter("seed")
 _EVERY = names(DIFFERENTIABLE)
 _SAVED_PARAMETERS = names(SAVED, Role.PARAMETER)
 _PARAMETERS = frozenset(names(DIFFERENTIABLE, Role.PARAMETER))
@@ -97,7 +95,9 @@ class Backward:
             else:
                 buffers[name] = p.converted(array, own, needed.get(name))
         if marked:
-            p.check_marks(p.call(_marks_of, p.extra), BackwardInputs(*p.arrays), forms, buffers)
+            p.check_marks(
+                p.call(getattr, p.extra, "marks"), BackwardInputs(*p.arrays), forms, buffers
+            )
         return stage, buffers
 
     def program(
@@ -107,7 +107,7 @@ class Backward:
         stage, buffers = self._staged(p, forms, marked)
         seed, broadcast = 0, set(filter(plan.broadcasts, _PARAMETERS))
         if plan.problem.dropout:
-            seed = p.call(_seed_of, p.extra) if marked else p.extra
+            seed = p.call(getattr, p.extra, "seed") if marked else p.extra
         made = set(_EVERY if wanted is None else wanted)
         if made & _PARAMETERS:  # kernels sum all of them or none
             made |= _PARAMETERS

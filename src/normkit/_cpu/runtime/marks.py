@@ -1,7 +1,7 @@
-"""Marks: hashes of a sample of each saved array, by which backward notices changes in place.
+"""Marks: hashes of the saved arrays, by which backward notices changes in place.
 
-Reading all of x once more would add a third to a step. Bits are compared, so that an unchanged
-array never differs, whatever it holds.
+A large array gives only a sample: reading all of x once more would add a third to a step. Bits are
+compared, so that an unchanged array never differs, whatever it holds.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from functools import cache, lru_cache, partial
 from typing import Any, NoReturn
 
 import numba
+from llvmlite import ir
 
 from normkit._core.arrays import Arrays, Form, Marker
 from normkit._core.backend import Array
@@ -23,8 +24,13 @@ from normkit._cpu.simd.vector import (
     Cell,
     Value,
     builder,
+    call,
+    constant,
+    either,
+    lane_numbers,
     loop,
     minimum,
+    type_name,
     vector_function,
     when,
     where,
@@ -46,6 +52,8 @@ from normkit._native.views import View
 
 _ODD = 0x2545F4914F6CDD1D
 _MOST_ARRAYS = 16
+_LINE_WORDS = 8
+_BYTES_FOR_A_PROBE = 256  # so many in a row take about as long as one word of a sample
 _FRACTION = 12  # bits of a fixed-point place
 # A masked x is sampled as if it had at least so many elements, as `h += y` leaves padding as it is.
 _LEAST_MASKED = 2**15
@@ -92,25 +100,48 @@ def _load(address: Value, kind: Any) -> Value:
     return Value(builder().load(place, align=1)).to(I64)
 
 
-def _mark(start: Value, size: Value, elements: Value, run: Value, gap: Value) -> Value:
-    """Of `size` bytes. Each equal share of them gives one word, from a place of its own.
+def _mixed(word: Value, salt: Value) -> Value:
+    """As in the hash NH. A change to either half is multiplied by the other, even a sign's."""
+    salted = word + salt
+    return (salted & 0xFFFFFFFF) * (salted >> 32)
 
-    Unless `run` is 0, a gap follows each run of bytes, and no word reaches into one.
-    """
-    words, mark = size >> 3, Cell(0)
-    probes = minimum(words, _probes(elements))
+
+def _mark(start: Value, size: Value, elements: Value, run: Value, gap: Value) -> Value:
+    """Of `size` bytes. Unless `run` is 0, a gap follows each run of bytes."""
+    probes, mark = _probes(elements), Cell(0)
+    for whole in either((run == 0) & (size <= probes * _BYTES_FOR_A_PROBE)):
+        mark.value = (
+            _of_all(start, size >> 3) if whole else _of_sample(start, size >> 3, probes, run, gap)
+        )
+    for place in loop(where(run > 0, size, size & -8), size):
+        mark.value = mark.value * _ODD + _load(start + place, I8)
+    return mark.value
+
+
+def _of_all(start: Value, words: Value) -> Value:
+    line = ir.VectorType(I64, _LINE_WORDS)
+    marks, salts = Cell(Value(line(None))), Cell((lane_numbers(_LINE_WORDS).to(I64) + 1) * _ODD)
+    for place in loop(0, words & -_LINE_WORDS, _LINE_WORDS):
+        marks.value += _mixed(_load(start + place * 8, line), salts.value)
+        salts.value += constant(_LINE_WORDS) * _ODD
+    mark = Cell(Value(call(f"llvm.vector.reduce.add.{type_name(line)}", I64, marks.value.ir)))
+    for place in loop(words & -_LINE_WORDS, words):
+        mark.value += _mixed(_load(start + place * 8, I64), (place + 1) * _ODD)
+    return mark.value
+
+
+def _of_sample(start: Value, words: Value, probes: Value, run: Value, gap: Value) -> Value:
+    """Each equal share gives one word, from a place of its own. No word reaches into a gap."""
+    probes, mark = minimum(words, probes), Cell(0)
     share = (words << _FRACTION) // where(probes > 0, probes, 1)
     for probe in loop(0, probes):
-        salt = probe * _ODD
+        salt = (probe + 1) * _ODD
         place = (probe << _FRACTION | salt >> 64 - _FRACTION) * share >> 2 * _FRACTION
         offset = Cell(place * 8)
         with when(run > 0):
             runs = offset.value // run
             offset.value = runs * (run + gap) + minimum(offset.value - runs * run, run - 8)
-        mixed = (_load(start + offset.value, I64) + salt) * _ODD
-        mark.value += mixed ^ mixed >> 29
-    for place in loop(where(run > 0, size, words * 8), size):
-        mark.value = mark.value * _ODD + _load(start + place, I8)
+        mark.value += _mixed(_load(start + offset.value, I64), salt)
     return mark.value
 
 
