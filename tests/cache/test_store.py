@@ -109,3 +109,15 @@ def test_other_users_can_read_the_files(folders):
     finally:
         os.umask(before)
     assert [file.stat().st_mode & 0o777 for file in folders[0].iterdir()] == [0o644]
+
+
+def test_a_full_folder_loses_its_own_files_that_were_used_longest_ago(folders, monkeypatch):
+    monkeypatch.setattr(store, "_MOST_BYTES", int(3.5 * len(CODE)))
+    for number, (read, written) in enumerate([(900, 100), (200, 200), (300, 300)]):
+        assert compiles(number)
+        os.utime(folders[0] / Entry("kernel", number).name, (read, written))
+    (foreign := folders[0] / "notes").write_bytes(CODE)
+    os.utime(foreign, (1, 1))
+    assert compiles(3)
+    assert foreign.exists()
+    assert [compiles(number) for number in (0, 2, 3, 1)] == [False, False, False, True]

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import logging
+import re
 import uuid
 from contextlib import suppress
 from pathlib import Path
@@ -18,6 +19,8 @@ from numba.misc.appdirs import user_cache_dir
 
 _log = logging.getLogger("normkit")
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
+_MOST_BYTES = 2**29  # in a folder; some thousands of kernels
+_OWN_NAME = re.compile(r"[0-9a-f]{32}(\.tmp)?")
 
 
 def _folders() -> list[Path]:
@@ -62,6 +65,8 @@ class Entry:
                 outcome = f"saved as {self._path}"
             except OSError as error:
                 outcome = f"not saved: {error}"
+            with suppress(OSError):  # another process is at it, or the files are another user's
+                _evict(self._path.parent)
         _log.info("compiled %s in %.1f s; %s", self._label, seconds, outcome)
 
     def _read(self, path: Path) -> bytes | None:
@@ -78,6 +83,17 @@ class Entry:
 
     def _checksum(self, code: bytes) -> bytes:
         return hashlib.sha256(self.name.encode() + code).digest()
+
+
+def _evict(folder: Path) -> None:
+    """What was used longest ago, as far as the file system records reads."""
+    files = {path: path.stat() for path in folder.iterdir() if _OWN_NAME.fullmatch(path.name)}
+    excess = sum(file.st_size for file in files.values()) - _MOST_BYTES
+    for path in sorted(files, key=lambda path: max(files[path].st_atime, files[path].st_mtime)):
+        if excess <= 0:
+            break
+        path.unlink()
+        excess -= files[path].st_size
 
 
 def _make_writable(folder: Path) -> bool:
