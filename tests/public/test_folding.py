@@ -1,5 +1,8 @@
 """A folded layer gives what the layer and its norm gave."""
 
+import runpy
+from pathlib import Path
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -113,6 +116,25 @@ def test_tensors_fold_as_in_pytorch():
         a["weight"], a["bias"], a["mean"], a["var"], 1e-5, a["norm_weight"], a["norm_bias"]
     )
     torch.testing.assert_close(nk.fold_batch_norm(**a), expected)
+
+
+@pytest.mark.parametrize("dimensions", [1, 2, 3])
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "groups"), [(4, 6, 1), (4, 6, 2), (4, 4, 2), (4, 4, 4), (3, 6, 3)]
+)
+def test_the_guides_recipe_for_transposed_convolutions(inputs, outputs, groups, dimensions):
+    torch = pytest.importorskip("torch")
+    recipe = runpy.run_path(Path(__file__).parents[2] / "docs/examples/fold_transposed.py")
+    torch.manual_seed(0)
+    options = {"stride": 2, "padding": 1, "groups": groups, "bias": dimensions != 2}
+    conv = getattr(torch.nn, f"ConvTranspose{dimensions}d")(inputs, outputs, 3, **options).double()
+    norm = getattr(torch.nn, f"BatchNorm{dimensions}d")(outputs, eps=0.01).double().eval()
+    for tensor in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
+        tensor.detach().uniform_(0.5, 2)
+    x = torch.randn(2, inputs, *[3] * dimensions).double()
+    expected = norm(conv(x))
+    recipe["fold_transposed"](conv, norm)
+    torch.testing.assert_close(conv(x), expected, rtol=0, atol=1e-13)
 
 
 @pytest.mark.parametrize(
