@@ -13,13 +13,14 @@ import sys
 import time
 from contextlib import ExitStack
 from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 from statistics import geometric_mean
 from unittest import mock
 
 import numpy as np
 
-from . import worker, workloads
+from . import provenance, worker, workloads
 from .workloads import PASSES
 
 PEERS = ("torch", "torch-compile", "jax", "onnxruntime")
@@ -141,6 +142,7 @@ def environment():
     model = re.search(r"model name\s*: (.*)", proc_file("cpuinfo"))
     packages = ("normkit", "numba", "numpy", "torch", "jax", "onnxruntime")
     return {
+        "commit": provenance.commit(Path(find_spec("normkit").origin).parent),
         "cpu": model[1] if model else platform.processor(),
         "cores": os.cpu_count(),
         "python": platform.python_version(),
@@ -191,6 +193,7 @@ def main():
     timed = [name for name in worker.CONTENDERS if name in options.contenders]
 
     table, rows = Table(chosen, [name for name in worker.CONTENDERS if name in shown]), []
+    measured = environment()  # before the run, during which one may edit or commit
     started, others = time.perf_counter(), seconds_of_other_programs()
     with mock.patch.dict(os.environ, NO_TRIMMING if options.no_trim else {}):
         for row in compare(chosen, timed, options.passes, options.duration):
@@ -212,7 +215,7 @@ def main():
     if busy_cores > 0.15:
         print(f"! Other programs kept {busy_cores:.1f} cores busy. That stalls parallel kernels.")
     if options.json:
-        report = {"arguments": sys.argv[1:], **environment(), "busy_cores": busy_cores}
+        report = {"arguments": sys.argv[1:], **measured, "busy_cores": busy_cores}
         report |= {"rows": rows, "summary": summary}
         options.json.write_text(json.dumps(report, indent=1) + "\n")
 
