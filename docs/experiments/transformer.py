@@ -93,7 +93,6 @@ if __name__ == "__main__":
             at(results, 0.01, "curve"),
             xlabel="step, at a learning rate of 0.01",
             ylabel="training loss",
-            ylim=[2, 4],
         ),
         "rates": chart(
             RATES,
@@ -101,7 +100,9 @@ if __name__ == "__main__":
             xlabel="learning rate",
             ylabel="held-out loss",
             xscale="log",
-            ylim=[2, 4],
+            yscale="log",
+            ylim=[2.2, 14],
+            yticks=[2.5, 3, 4, 6, 10],
         ),
         "gradients": chart(
             range(1, BLOCKS + 1),
