@@ -91,6 +91,8 @@ plugins:
   - search:
       # jieba marks the ends of Chinese words with \u200b.
       separator: '[\s\u200b\u3000\-,.:;!?()\[\]="/，。、：；！？（）“”„]+'
+      # A tag is a query for which its page comes first: see docs/_tools/search.js.
+      fields: {tags: {boost: 1}}
   - i18n:
       docs_structure: folder
       reconfigure_search: false # hooks.py gives each language its own index

@@ -46,9 +46,8 @@ class Gpu:
     @property
     def setup(self):
         report, say = self.report, self.say
-        sentence = say("Commit {commit}, {done} of {cases} cases. A copy moves {rate} TB/s.")
+        sentence = say("{done} of {cases} cases. A copy moves {rate} TB/s.")
         facts = sentence.format(
-            commit=report["commit"],
             done=len({row["case"] for row in report["rows"]}),
             cases=report["cases"],
             rate=say.fixed(report["copy_bytes_per_second"] / 1e12, 2),

@@ -1,14 +1,17 @@
 """MkDocs hooks: fill in measured figures, and make the plugins work in three languages."""
 
-import json
 import logging
 import re
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import gpu
+import history
 import jinja2
+import not_found
 import pictures
 import results
+import search
 import speed
 import translations
 import vendor
@@ -29,9 +32,8 @@ MATHS = """<link rel="stylesheet" href="{0}/katex/katex.min.css">
 <script defer src="{0}/katex/katex.min.js"></script>
 <script defer src="{0}/math.js"></script>
 </head>"""
-INDEX = "search/search_index.json"
 
-_indexes = {}  # by each language's folder
+_indexes, _not_found = {}, {}  # by each language's folder
 
 
 def locale(config):
@@ -62,7 +64,7 @@ def on_page_markdown(markdown, page, config, files):
         "axes_picture": lambda: pictures.axes(language),
         "experiment": lambda name: results.Experiment(name, language),
         "gpu": gpu.Gpu(language),
-        "history": get_relative_url("history/", page.url),
+        "history": history.History(language, get_relative_url("history/", page.url)),
         "runs": speed.Runs(language),
         "speed": lambda name: speed.Run(name, language),
     }
@@ -73,37 +75,36 @@ def on_page_markdown(markdown, page, config, files):
 
 
 def on_page_content(html, page, config, files):
-    return gpu.with_notice(html, Language(locale(config)))
+    return search.prose_only(gpu.with_notice(html, Language(locale(config))))
 
 
 def on_post_page(html, page, config):
     if 'class="arithmatex"' in html:
         html = html.replace("</head>", MATHS.format(get_relative_url("assets", page.url)), 1)
-    # Material takes each of these for a site's root, and asks it for a sitemap. The real sitemap
-    # lists the translations.
-    html = re.sub(r'<link rel="alternate" [^>]*hreflang[^>]*>', "", html)
-    root = get_relative_url(f"{_folder(config)}.", page.url)
-    return re.sub(r'"base": "[^"]*"', f'"base": "{root}"', html, count=1)  # where search starts
+    return _start_at(html, get_relative_url(f"{_folder(config)}.", page.url))
+
+
+def on_post_template(html, template_name, config):
+    if template_name == "404.html":
+        root, folder = urlsplit(config.site_url).path, _folder(config)
+        page = not_found.translate(html, Language(locale(config)), root, folder)
+        _not_found[folder] = _start_at(page, root + folder)
 
 
 @event_priority(-50)  # after the search plugin, and before the next language overwrites its index
 def _keep_index(config):
-    folder = _folder(config)
-    index = json.loads(Path(config.site_dir, INDEX).read_text("utf-8"))
-    for entry in index["docs"]:
-        entry["location"] = entry["location"].removeprefix(folder)
-    _indexes[folder] = index
+    _indexes[_folder(config)] = search.read_index(Path(config.site_dir), _folder(config))
 
 
 @event_priority(-200)  # after i18n, which builds the other languages and merges their indexes
 def _finish(config):
     if config.plugins["i18n"].building:
         return
-    for folder, index in _indexes.items():
-        path = Path(config.site_dir, folder, INDEX)
-        path.parent.mkdir(exist_ok=True)
-        path.write_text(json.dumps(index, ensure_ascii=False), "utf-8")
-    vendor.add_scripts_and_history(Path(config.site_dir))
+    site = Path(config.site_dir)
+    search.write(site, _indexes)
+    page = not_found.combine(_not_found, Language("en"), urlsplit(config.site_url).path)
+    (site / "404.html").write_text(page, "utf-8")
+    vendor.add_scripts_and_history(site)
 
 
 on_post_build = CombinedEvent(_keep_index, _finish)
@@ -111,3 +112,11 @@ on_post_build = CombinedEvent(_keep_index, _finish)
 
 def _folder(config):
     return "" if locale(config) == "en" else f"{locale(config)}/"
+
+
+def _start_at(html, home):
+    """Makes a page search its own language's index."""
+    # Material takes each of these for a site's root, and asks it for a sitemap. The real sitemap
+    # lists the translations.
+    html = re.sub(r'<link rel="alternate" [^>]*hreflang[^>]*>', "", html)
+    return re.sub(r'"base": "[^"]*"', f'"base": "{home}"', html, count=1)

@@ -8,8 +8,8 @@ from language import DOCS, table
 from pictures import CHARTS, Panels
 
 
-def versions(report):
-    return ", ".join(f"{name} {version}" for name, version in sorted(report["versions"].items()))
+def versions(packages):
+    return ", ".join(f"{name} {version}" for name, version in sorted(packages.items()))
 
 
 class Experiment:
@@ -47,7 +47,8 @@ class Experiment:
     @property
     def setup(self):
         sentence = self.language("It took {seconds} s on one core, with {versions}.")
-        facts = sentence.format(seconds=self.report["cpu_seconds"], versions=versions(self.report))
+        seconds, packages = self.report["cpu_seconds"], self.report["versions"]
+        facts = sentence.format(seconds=seconds, versions=versions(packages))
         install = 'pip install ".[docs,torch]"'
         return f"```sh\n{install}\npython docs/experiments/{self.name}.py\n```\n\n{facts}"
 
@@ -86,7 +87,16 @@ class Accuracy:
         return hardware(self.report, self.language)
 
 
+def processor(report, language):
+    return language("{cpu}, {cores} cores").format(**report)
+
+
 def hardware(report, language):
-    cpu = language("{cpu}, {cores} cores").format(**report)
-    parts = [report.get("gpu"), cpu, f"Python {report['python']}, {versions(report)}"]
-    return language("Measured on {machine}.").format(machine="; ".join(filter(None, parts)))
+    # Between releases, normkit's version says nothing about the code.
+    others = {name: number for name, number in report["versions"].items() if name != "normkit"}
+    software = f"Python {report['python']}, {versions(others)}"
+    machine = "; ".join(filter(None, [report.get("gpu"), processor(report, language), software]))
+    if commit := report.get("commit"):
+        sentence = language("Measured at commit {commit} on {machine}.")
+        return sentence.format(commit=f"`{commit}`", machine=machine)
+    return language("Measured on {machine}.").format(machine=machine)

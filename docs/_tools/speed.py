@@ -7,7 +7,7 @@ from statistics import geometric_mean
 
 from language import DOCS, table
 from pictures import COLORS, INK, MARKERS, Panels
-from results import hardware
+from results import hardware, processor
 
 MEASUREMENTS = DOCS / "measurements"
 TITLES = {
@@ -77,32 +77,60 @@ class Run:
         return f"```sh\n{command}\n```\n\n{hardware(self.report, self.say)}"
 
     @property
+    def machine(self):
+        return processor(self.report, self.say)
+
+    @property
+    def commit(self):
+        return self.report.get("commit")
+
+    @property
     def table(self):
-        """A tab for each pass."""
-        tabs = []
+        """The first interface against its fastest rival, and the floor where there is room."""
+        return _brief(self._tabs(["floor"]))
+
+    @property
+    def full_table(self):
+        return self._tabs([name for name in self.contenders if name != self.interfaces[0]])
+
+    def _tabs(self, others):
+        """A tab for each pass. What matters most comes first, as a phone shows no more."""
+        tabs, first = [], self.interfaces[0]
         for direction in self.passes:
             rows = [row for row in self.rows if row["pass"] == direction]
-            names = [n for n in self.contenders if any(n in row["seconds"] for row in rows)]
-            several = len(self.interfaces) > 1
+            names = [name for name in others if any(name in row["seconds"] for row in rows)]
             headings = [
-                self.say("case"),
-                *(self.say("speedup") + f" {name}" * several for name in self.interfaces),
+                *(self.say("case"), self.say("speedup"), first, self.say("fastest peer")),
                 *(self.say(name) if name == "floor" else name for name in names),
             ]
-            cells = [self._cells(row, names) for row in rows]
+            cells = [
+                [row["case"], *self.duel(row, first), *(self._other(row, name) for name in names)]
+                for row in rows
+            ]
             body = textwrap.indent(table(headings, cells), "    ")
             tabs.append(f'=== "{self.say(direction)}"\n\n{body}')
         return "\n\n".join(tabs)
 
-    def _cells(self, row, names):
-        seconds = row["seconds"]
-        cells = [row["case"], *(self.ratio(row["speedup"].get(n)) for n in self.interfaces)]
-        fastest = min(time for name, time in seconds.items() if name != "floor")
-        for name in names:
-            cell = self.say.number(seconds[name] * 1e6) if name in seconds else "&ndash;"
-            cell = f"**{cell}**" if seconds.get(name) == fastest else cell
-            cells.append(cell + "&dagger;" * (name in row.get("differs", ())))
-        return cells
+    def duel(self, row, interface):
+        """The cells of an interface's speedup, its time and its fastest rival's."""
+        if interface not in row["speedup"]:
+            return ["&ndash;", self._time(row, interface), "&ndash;"]
+        seconds, speedup = row["seconds"], row["speedup"][interface]
+        # Interfaces have different rivals, and a row names its winner only through the speedup.
+        peers = (name for name in seconds if name != "floor" and name not in self.interfaces)
+        rival = min(peers, key=lambda name: abs(seconds[name] / seconds[interface] - speedup))
+        theirs = f"{self._time(row, rival)}<br><small>{rival}</small>"
+        return [f"**{self.ratio(speedup)}**", self._time(row, interface), theirs]
+
+    def _other(self, row, name):
+        time, speedup = self._time(row, name), row["speedup"].get(name)
+        return f"{time}<br><small>{self.ratio(speedup)}</small>" if speedup else time
+
+    def _time(self, row, name):
+        if name not in row["seconds"]:
+            return "&ndash;"
+        differs = name in row.get("differs", ())
+        return self.say.number(row["seconds"][name] * 1e6) + "&dagger;" * differs
 
     @property
     def chart(self):
@@ -144,21 +172,25 @@ class Runs:
             for interface in run.interfaces:
                 found = list(run.speedups(interface).values())
                 figures = map(run.ratio, (geometric_mean(found), min(found), max(found)))
-                rows.append([run.title, interface, str(len(found)), *figures])
-        headings = "run", "interface", "timings", "geometric mean", "worst", "best"
-        return table(list(map(self.say, headings)), rows, text_columns=2)
+                count = self.say("{count} timings").format(count=len(found))
+                details = ", ".join(filter(None, [interface, count, run.commit]))
+                rows.append([f"{run.title}<br><small>{details}</small>", *figures])
+        return _brief(table(list(map(self.say, ("run", "geometric mean", "worst", "best"))), rows))
 
     @property
     def losses(self):
         rows = [
-            [run.title, interface, case, self.say(direction), run.ratio(speedup)]
+            [
+                f"{row['case']}<br><small>{self.say(row['pass'])}; {name}; {run.title}</small>",
+                *run.duel(row, name),
+            ]
             for run in self
-            for interface in run.interfaces
-            for (case, direction), speedup in run.speedups(interface).items()
-            if speedup < 1
+            for name in run.interfaces
+            for row in run.rows
+            if row["speedup"].get(name, 1) < 1
         ]
-        headings = list(map(self.say, ("run", "interface", "case", "pass", "speedup")))
-        return table(headings, rows, 4) if rows else self.say("There is none in these runs.")
+        headings = [self.say("case"), self.say("speedup"), "normkit", self.say("fastest peer")]
+        return _brief(table(headings, rows)) if rows else self.say("There is none in these runs.")
 
     @property
     def trimming(self):
@@ -170,7 +202,13 @@ class Runs:
             + [" → ".join(usual.ratio(run.get((case, p))) for run in both) for p in usual.passes]
             for case in _distinct(row["case"] for row in untrimmed.rows)
         ]
-        return table([self.say("case"), *map(self.say, usual.passes)], rows)
+        passes = (self.say(each).replace("+", "+<wbr>") for each in usual.passes)
+        return _brief(table([self.say("case"), *passes], rows))
+
+
+def _brief(markdown):
+    """Marks tables that fit a phone, and so need no frame to scroll in."""
+    return f'<div class="brief" markdown>\n\n{markdown}\n\n</div>'
 
 
 def _distinct(values):

@@ -8,6 +8,8 @@ import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import history
+
 log = logging.getLogger("mkdocs.vendor")
 
 TOOLS = Path(__file__).parent
@@ -40,21 +42,22 @@ def add_scripts_and_history(site):
             shutil.copy(packages / "katex" / name, site / "assets/katex")
 
         asv = [sys.executable, "-m", "asv", "publish", "--no-pull", "--html-dir", site / "history"]
-        if _ran(asv, TOOLS.parents[1]):
+        if _ran([*asv, "--config", history.write_config(Path(scratch))], scratch):
             _serve_locally(site / "history", packages)
+            history.introduce(site / "history/index.html")
 
 
-def _serve_locally(history, packages):
+def _serve_locally(folder, packages):
     def local(match):
         file = Path(ASV_FILES[match[2].rpartition("/")[2]])
-        (history / "vendor" / file.parent).mkdir(parents=True, exist_ok=True)
-        shutil.copy(packages / file, history / "vendor" / file)
+        (folder / "vendor" / file.parent).mkdir(parents=True, exist_ok=True)
+        shutil.copy(packages / file, folder / "vendor" / file)
         for licence in (packages / file.parts[0]).glob("LICENSE*"):
-            shutil.copy(licence, history / "vendor" / file.parts[0])
+            shutil.copy(licence, folder / "vendor" / file.parts[0])
         return f'{match[1]}="vendor/{file.as_posix()}"'
 
-    shutil.copytree(packages / "bootstrap/dist/fonts", history / "vendor/bootstrap/dist/fonts")
-    page = history / "index.html"
+    shutil.copytree(packages / "bootstrap/dist/fonts", folder / "vendor/bootstrap/dist/fonts")
+    page = folder / "index.html"
     html = re.sub(r'(src|href)="(https://[^"]+)" integrity="[^"]+"', local, page.read_text("utf-8"))
     page.write_text(html, "utf-8")
 

@@ -3,12 +3,11 @@
 import json
 import re
 from importlib import import_module
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[2]
-FOLDERS = {"en": "", "de": "de", "zh": "zh"}
+from .layout import FOLDERS, ROOT
+
 each_language = pytest.mark.parametrize("code", FOLDERS)
 
 # Made up, and never part of the site.
@@ -40,15 +39,15 @@ def tools(monkeypatch):
 
 
 @each_language
-def test_each_built_page_that_mentions_the_gpu_has_the_notice(tools, code):
+def test_each_built_page_that_mentions_the_gpu_has_the_notice(tools, built, code):
     gpu = tools("gpu")
     notice = tools("language").Language(code)(gpu.NOTICE)
     assert (notice == gpu.NOTICE) == (code == "en")
     marked = set()
     for source in (ROOT / "docs/en").rglob("*.md"):
         page = source.relative_to(ROOT / "docs/en").with_suffix("").as_posix()
-        built = ROOT / "site" / FOLDERS[code] / page.removesuffix("index") / "index.html"
-        article = re.search("(?s)<article.*</article>", built.read_text("utf-8"))[0]
+        file = built / FOLDERS[code] / page.removesuffix("index") / "index.html"
+        article = re.search("(?s)<article.*</article>", file.read_text("utf-8"))[0]
         text = re.sub("<[^>]*>", "", article)
         mentions = bool(re.search("(?i)gpu|cuda|cupy", text.replace(notice, "")))
         assert text.count(notice) == (mentions and not gpu.MEASUREMENTS.exists()), page
