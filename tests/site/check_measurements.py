@@ -102,7 +102,11 @@ def test_the_words_of_the_tables_are_explained(page, language):
 
 @each_language
 def test_a_measurement_names_its_commit(page, language):
-    for name, path in (("common", "performance/"), ("options", "timings/")):
+    for name, path in {
+        "common": "performance/",
+        "options": "timings/",
+        "accuracy": "accuracy/",
+    }.items():
         page.goto(FOLDERS[language] + path)
         expect(page.locator("p > code", has_text=REPORTS[name]["commit"]).first).to_be_visible()
 
