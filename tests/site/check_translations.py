@@ -52,7 +52,8 @@ def test_missing_orphaned_and_incomplete_pages(clone):
 
 
 def test_the_build_fails_on_a_missing_translation(clone):
-    shutil.copy(ROOT / "mkdocs.yml", clone)
+    for name in ("mkdocs.yml", "asv.conf.json"):
+        shutil.copy(ROOT / name, clone)
     (clone / "docs/de/glossary.md").unlink()
     command = [sys.executable, "-m", "mkdocs", "build"]
     done = subprocess.run(command, cwd=clone, capture_output=True, text=True)
