@@ -85,6 +85,7 @@ def test_another_dlpack_or_none_is_noticed(monkeypatch):
         ("API_MAJOR 0", "API_MAJOR 1", "major version"),
         ("  XLA_FFI_Args args;", "  int64_t flags; XLA_FFI_Args args;", "CallFrame has other"),
         ("  XLA_FFI_DataType dtype;\n  void* data;", "  void* data;", "Buffer has other"),
+        ("Extension_Type type;", "Extension_Type* type;", "Metadata_Extension has other"),
         (None, None, "missing"),
     ],
 )
@@ -98,6 +99,14 @@ def test_an_unknown_xla_is_refused(before, after, reason, tmp_path, monkeypatch)
     monkeypatch.setattr(jax.ffi, "include_dir", lambda: str(tmp_path))
     with pytest.raises(RuntimeError, match=reason):
         handler._start.__wrapped__()
+
+
+def test_xla_may_rename_its_extensions_as_jaxlib_0_12_does(tmp_path):
+    header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text()
+    (tmp_path / "xla/ffi/api").mkdir(parents=True)
+    renamed = header.replace("XLA_FFI_Extension_Base", "XLA_FFI_InternalExtension")
+    (tmp_path / "xla/ffi/api/c_api.h").write_text(renamed)
+    assert xla.verify(tmp_path) is None
 
 
 def test_the_plain_routes_give_the_shortcuts_bits():

@@ -43,7 +43,8 @@ CallFrame = _struct(
     results=_struct("Rets", **_SIZED, count=int, types=int, items=int),
     attributes=_struct("Attrs", **_SIZED, count=int, types=int, names=int, items=int),
 )
-Extension = _struct("Extension_Base", size=int, type=c_int32, next=int)
+# Versions differ in its name, so it is checked only as a field of the next.
+Extension = structure(size=int, type=c_int32, next=int)
 MetadataExtension = _struct("Metadata_Extension", base=Extension, metadata=int)
 Metadata = _struct(
     "Metadata", size=int, version=Version, traits=c_int32, state=_struct("TypeId", id=int)
