@@ -97,4 +97,25 @@ def route(
     return found(options, out, backend, keep, inputs, seed)
 
 
+def across(
+    axis_name: Any,
+    options: tuple[Any, ...],
+    out: Any,
+    backend: Any,
+    keep: bool,
+    inputs: tuple[Any, ...],
+) -> Any:
+    """`route`, with statistics across some of JAX's named axes."""
+    kind = type(inputs[_X])
+    if library_of(kind) != "JAX":
+        raise TypeError(
+            f"got axis_name={axis_name!r}, but x is a {kind.__name__}: expected a JAX array inside "
+            "vmap, pmap or shard_map. PyTorch has normkit.torch.SyncBatchNorm, and Moments.merge "
+            "combines the moments of any arrays."
+        )
+    from normkit._jax import route as jax_route
+
+    return jax_route(options, out, backend, keep, inputs, None, axis_name)
+
+
 ROUTES: dict[type, Route] = {ndarray: _host}  # shortcuts past `route`

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import Any, Literal, TypeAlias
 
 from normkit import _dispatch
 from normkit._calls.saved import Gradients, Saved
 from normkit._core.backend import Array
 from normkit._core.options import Activation, Axis, with_epilogue
-from normkit._dispatch import route
+from normkit._dispatch import across, route
 
 Backend: TypeAlias = Literal["cpu", "cuda"] | None
 ROUTES = _dispatch.ROUTES  # Python calls the methods of an imported name more slowly
@@ -140,6 +141,7 @@ def batch_norm(
     var: Array | None = None,
     eps: float = 1e-5,
     mask: Array | None = None,
+    axis_name: Hashable | None = None,
     skip: Array | None = None,
     activation: Activation = None,
     negative_slope: float = 0.01,
@@ -152,12 +154,23 @@ def batch_norm(
     given ones as constants. These, `weight` and `bias` have one value for each channel along
     `channel_axis`. At x's rank, `weight` and `bias` may also vary along axis 0. The other arguments
     and the result are those of `layer_norm`.
+
+    For JAX arrays, `axis_name` names an axis of `vmap`, `pmap` or `shard_map`, or a tuple of them.
+    The batch's statistics then cover those axes too, and x may be one example's channels alone.
     """
-    options: Any = "batch_norm", channel_axis, eps
-    inputs: Any = x, weight, bias, mask, None, mean, var
-    if activation is not None or skip is not None:
-        options, inputs = with_epilogue(options, inputs, activation, negative_slope, skip)
-    return ROUTES.get(type(x), route)(options, out, backend, False, inputs, None)
+    # Without variables for the tuples, a plain call is as quick as if it had no axis_name.
+    if activation is None and skip is None and axis_name is None:
+        return ROUTES.get(type(x), route)(
+            ("batch_norm", channel_axis, eps), out, backend, False,
+            (x, weight, bias, mask, None, mean, var), None,
+        )  # fmt: skip
+    options, inputs = with_epilogue(
+        ("batch_norm", channel_axis, eps), (x, weight, bias, mask, None, mean, var),
+        activation, negative_slope, skip,
+    )  # fmt: skip
+    if axis_name is None:
+        return ROUTES.get(type(x), route)(options, out, backend, False, inputs, None)
+    return across(axis_name, options, out, backend, False, inputs)
 
 
 def batch_norm_forward(
@@ -170,6 +183,7 @@ def batch_norm_forward(
     var: Array | None = None,
     eps: float = 1e-5,
     mask: Array | None = None,
+    axis_name: Hashable | None = None,
     skip: Array | None = None,
     activation: Activation = None,
     negative_slope: float = 0.01,
@@ -177,11 +191,18 @@ def batch_norm_forward(
     backend: Backend = None,
 ) -> tuple[Array, Saved]:
     """`batch_norm`, returning `(y, saved)` for `backward`."""
-    options: Any = "batch_norm", channel_axis, eps
-    inputs: Any = x, weight, bias, mask, None, mean, var
-    if activation is not None or skip is not None:
-        options, inputs = with_epilogue(options, inputs, activation, negative_slope, skip)
-    return ROUTES.get(type(x), route)(options, out, backend, True, inputs, None)
+    if activation is None and skip is None and axis_name is None:
+        return ROUTES.get(type(x), route)(
+            ("batch_norm", channel_axis, eps), out, backend, True,
+            (x, weight, bias, mask, None, mean, var), None,
+        )  # fmt: skip
+    options, inputs = with_epilogue(
+        ("batch_norm", channel_axis, eps), (x, weight, bias, mask, None, mean, var),
+        activation, negative_slope, skip,
+    )  # fmt: skip
+    if axis_name is None:
+        return ROUTES.get(type(x), route)(options, out, backend, True, inputs, None)
+    return across(axis_name, options, out, backend, True, inputs)
 
 
 def group_norm(

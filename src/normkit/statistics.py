@@ -2,21 +2,32 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
+from normkit import _dispatch
 from normkit._core import checks
 from normkit._core.backend import Array
 from normkit._core.options import Axis
-from normkit._dispatch import ROUTES, route
+from normkit._dispatch import across, route
 from normkit._math.moments import Moments, unpack
 from normkit._math.namespace import NAMESPACES, NUMPY, common
 from normkit._math.running import advance, untouched
 from normkit.functional import Backend
 
+ROUTES = _dispatch.ROUTES  # as in `functional`
 
-def moments(x: Array, axis: Axis, *, mask: Array | None = None, backend: Backend = None) -> Moments:
+
+def moments(
+    x: Array,
+    axis: Axis,
+    *,
+    mask: Array | None = None,
+    axis_name: Hashable | None = None,
+    backend: Backend = None,
+) -> Moments:
     """The count, mean and biased variance of x over `axis`.
 
     Args:
@@ -24,11 +35,15 @@ def moments(x: Array, axis: Axis, *, mask: Array | None = None, backend: Backend
         axis: The axis, or tuple of axes, to average over.
         mask: True or 1 where x is valid. It has x's rank and broadcasts, or x's sizes on `axis`,
             or x's shape without the feature axes where that is unambiguous.
+        axis_name: For JAX arrays, also average over this axis of `vmap`, `pmap` or `shard_map`,
+            or over a tuple of them.
         backend: `"cuda"` copies NumPy input to the GPU and the result back.
     """
     inputs = x, None, None, mask
     options = "moments", axis
-    return ROUTES.get(type(x), route)(options, None, backend, False, inputs, None)
+    if axis_name is None:
+        return ROUTES.get(type(x), route)(options, None, backend, False, inputs, None)
+    return across(axis_name, options, None, backend, False, inputs)
 
 
 def update_running(

@@ -13,12 +13,6 @@ SHAPE = 3, 4, 40
 VALID = (np.arange(12) % 5 != 1).reshape(3, 4, 1)
 
 
-@pytest.fixture(autouse=True)
-def on_the_cpu():
-    with jax.default_device(jax.devices("cpu")[0]):
-        yield
-
-
 def standardized(x, axes=-1):
     return (x - x.mean(axes, keepdims=True)) * jax.lax.rsqrt(x.var(axes, keepdims=True) + 1e-5)
 

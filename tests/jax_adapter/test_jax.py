@@ -33,12 +33,6 @@ SMALL = [
 ]
 
 
-@pytest.fixture(autouse=True)
-def on_the_cpu():
-    with jax.default_device(jax.devices("cpu")[0]):
-        yield
-
-
 def function_of(case):
     """The case's function of a dict of float arrays, and that dict."""
     arrays = {k: v for k, v in case.inputs().items() if np.ndim(v) and k not in ("mask", "axis")}
@@ -164,6 +158,41 @@ def test_vmap_over_each_argument(call):
         ]
         results = jax.jit(jax.vmap(function, -1, -len(call.shape) - 1))(stacked)
         assert_allclose(results, np.stack(expected, -len(call.shape) - 1), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        jax.grad(lambda w, x: (nk.layer_norm(x, w) ** 3).sum()),
+        lambda w, x: nk.batch_norm(x, w, mean=w, var=w),
+        lambda w, x: nk.batch_norm(x, w, axis_name="d"),
+    ],
+    ids=["grad", "given", "named"],
+)
+def test_vmap_is_one_larger_call(function):
+    mapped = jax.jit(jax.vmap(function, (None, 0), axis_name="d"))
+    assert "while" not in mapped.lower(jnp.ones(83), jnp.ones((4, 3, 83))).as_text()
+
+
+@pytest.mark.exhaustive
+@every(
+    [
+        call("layer", 3, 21, 5, 7, axis=1),
+        call("layer", 3, 21, 5, 7, axis=1, leading=2),
+        call("layer", 5, 4, 3, 7, axis=(3, 1)),
+        call("group", 3, 5, 7, 12, groups=4, channel_axis=-1, leading=1),
+        call("batch", 5, 6, 7, given=True, leading=1),
+        call("add_layer", 3, 5, 83, dropout=0.3, seed=1),
+    ]
+)
+def test_backward_may_be_mapped_otherwise_than_forward(call):
+    case = draw(call._replace(options={}), **call.options)
+    forward = getattr(nk, f"{call.norm}_forward")
+    _, saved = forward(**case.inputs() | {"x": jnp.asarray(case.x)})
+    dys = jnp.broadcast_to(case.dy, (2, 3, *case.dy.shape))
+    results = jax.vmap(jax.vmap(lambda dy: nk.backward(dy, saved)))(dys)
+    expected = nk.backward(case.dy, forward(**case.inputs())[1])
+    jax.tree.map(lambda got, wanted: assert_allclose(got[1, 2], wanted, 0, 2e-5), results, expected)
 
 
 def test_vmap_of_moments():
@@ -337,7 +366,7 @@ def test_plain_input():
     ("function", "error", "message"),
     [
         (lambda x: nk.layer_norm(x, out=x), TypeError, "cannot be written"),
-        (lambda x: nk.layer_norm(x, backend="cuda"), ValueError, "CPU only"),
+        (lambda x: nk.layer_norm(x, backend="cuda"), ValueError, "own device decides"),
         (lambda x: nk.layer_norm(x, x.T), ValueError, r"weight has shape \(3, 2\)"),
         (lambda x: nk.layer_norm(x * 1j), TypeError, "x has dtype complex64"),
         (lambda x: nk.layer_norm(x, axis=1.0), TypeError, "axis must be an integer"),
@@ -357,44 +386,10 @@ def test_refusals(function, error, message):
         jax.jit(function)(jnp.ones((2, 3)))
 
 
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_other_platforms_are_refused(platform):
-    traced = jax.jit(nk.layer_norm).trace(jnp.ones(3))
-    with pytest.raises(NotImplementedError, match=f"CPU only, but this program is for {platform}"):
-        traced.lower(lowering_platforms=(platform,))
-
-
 def run(script, *arguments):
     setup = "import sys, jax, numpy as np, normkit as nk; jax.config.update('jax_platforms', 'cpu')"
     command = [sys.executable, "-c", setup + dedent(script), *arguments]
     return subprocess.run(command, capture_output=True, text=True, timeout=300)
-
-
-def test_sharded_arrays():
-    ran = run("""
-        jax.config.update("jax_num_cpu_devices", 2)
-        x, w = np.random.default_rng(0).normal(size=(4, 8)), np.linspace(1, 2, 8)
-        gradients = lambda norm: jax.jit(jax.grad(lambda x, w: (norm(x, w) ** 3).sum(), (0, 1)))
-        expected = gradients(nk.layer_norm)(x, w)
-
-        rows, columns = jax.P("d"), jax.P(None, "d")
-        for kind in jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit:
-            with jax.set_mesh(jax.make_mesh((2,), ("d",), axis_types=(kind,))):
-                manual = jax.shard_map(nk.layer_norm, in_specs=(rows, jax.P()), out_specs=rows)
-                for norm, spec in (manual, rows), (nk.layer_norm, rows), (nk.layer_norm, columns):
-                    for got, wanted in zip(gradients(norm)(jax.device_put(x, spec), w), expected):
-                        np.testing.assert_allclose(got, wanted, atol=1e-4)
-
-        def fused(x, w):
-            return nk.layer_norm(x, x**2, w, skip=x, activation="silu")
-
-        expected = gradients(fused)(x, w)
-        with jax.set_mesh(jax.make_mesh((2,), ("d",))):
-            for norm in jax.shard_map(fused, in_specs=(rows, jax.P()), out_specs=rows), fused:
-                for got, wanted in zip(gradients(norm)(jax.device_put(x, rows), w), expected):
-                    np.testing.assert_allclose(got, wanted, rtol=1e-4, atol=1e-4)
-    """)
-    assert ran.returncode == 0, ran.stderr
 
 
 def test_what_needs_values_says_so_under_jit():

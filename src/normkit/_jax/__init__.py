@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import secrets
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -18,13 +20,9 @@ from normkit._core.backend import FLOAT_NAMES
 from normkit._core.libraries import library_of
 from normkit._core.operands import DIFFERENTIABLE, Inputs, names
 from normkit._core.options import Options
-from normkit._jax.call import Call
-from normkit._jax.primitives import (
-    BACKWARD,
-    FORWARD,
-    Named,
-    saved_arrays,
-)
+from normkit._jax import explicit
+from normkit._jax.call import Call, Named, is_data
+from normkit._jax.primitives import BACKWARD, FORWARD, saved_arrays
 from normkit._math.masks import exposed
 from normkit._math.moments import FIELDS, Moments
 
@@ -39,19 +37,25 @@ jax.tree_util.register_pytree_with_keys(
 
 
 def route(
-    options: tuple[Any, ...], out: Any, backend: Any, keep: bool, inputs: tuple[Any, ...], seed: Any
+    options: tuple[Any, ...],
+    out: Any,
+    backend: Any,
+    keep: bool,
+    inputs: tuple[Any, ...],
+    seed: Any,
+    axis_name: Any = None,
 ) -> Any:
     if out is not None:
         raise TypeError("got out, but JAX arrays cannot be written to: leave it out")
     if backend == "cuda":
-        raise ValueError("backend='cuda', but normkit takes JAX arrays on the CPU only")
+        raise ValueError("backend='cuda', but a JAX array's own device decides: leave it out")
     checks.backend(backend, "cpu")
     named = Inputs(*inputs)._asdict().items()
     arrays = {name: _accept(name, value) for name, value in named if value is not None}
     options, fresh = _static(Options(*options)), seed is None
     if not fresh or options.dropout:
         arrays["seed"] = _seed(seed)
-    results = _forward(options, keep, arrays)
+    results = _forward(options, keep, () if axis_name is None else _names(axis_name), arrays)
     # Even constant inputs give traced results inside jit, so the results show whether it is one.
     if fresh and options.dropout and isinstance(jax.tree.leaves(results)[0], jax.core.Tracer):
         raise ValueError(
@@ -90,6 +94,15 @@ def _static(options: Options) -> Options:
     return options.plain()
 
 
+def _names(axis_name: Any) -> tuple[Hashable, ...]:
+    names = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
+    if not all(isinstance(name, Hashable) for name in names) or len(set(names)) < len(names):
+        raise TypeError(
+            f"axis_name is {axis_name!r}: expected a name, or a tuple of different ones"
+        )
+    return names
+
+
 def _seed(seed: Any) -> Any:
     """A key, a traced integer, or the two words of a number."""
     if isinstance(seed, jax.Array):
@@ -119,41 +132,54 @@ def _floating(array: jax.Array) -> jax.Array:
     return array if array.dtype.name in FLOAT_NAMES else array.astype(float)
 
 
-def _gathered(array: jax.Array) -> jax.Array:
-    """Kernels need whole arrays. XLA gathers them unasked, except along explicit mesh axes."""
-    return jax.sharding.reshard(array, jax.P()) if any(jax.typeof(array).sharding.spec) else array
+def _size(name: Hashable) -> int:
+    try:
+        return jax.lax.axis_size(name)
+    except NameError:
+        raise NameError(
+            f"axis_name has {name!r}, but no vmap, pmap or shard_map around this call has that "
+            "axis. A batch that is sharded under jit needs no axis_name."
+        ) from None
 
 
-@partial(jax.jit, static_argnums=(0, 1), inline=True)
-def _forward(options: Options, keep: bool, given: Named) -> Any:
-    wide, spec = jnp.result_type(float), jax.typeof(given["x"]).sharding.spec
-    given = jax.tree.map(_gathered, given)
+@partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
+def _forward(options: Options, keep: bool, across: tuple[Hashable, ...], given: Named) -> Any:
+    wide = jnp.result_type(float)
     arrays = {name: _floating(a) for name, a in given.items() if name not in ("mask", "seed")}
     if "mask" in given:
         arrays["mask"] = given["mask"].astype(bool)
         if given["mask"].dtype != bool:
             added = "residual" if "residual" in arrays else "x"  # dropout may drop all of x
             arrays[added] = exposed(jnp, arrays[added], given["mask"])
-    plan = Call.of(options, arrays, wide).plan
+    # One example's channels get a batch axis of their own.
+    lifted = bool(across) and options.norm.over_batch and given["x"].ndim == 1
+    if lifted:
+        checks.axes("channel_axis", options.axis, given["x"].shape)
+        options, arrays = options._replace(axis=1), _lifted(arrays)
+    across = () if "mean" in given else across
+    parts = math.prod(map(_size, across))
+    plan = Call.of(options, arrays, wide, across if parts != 1 else ()).plan
     if "mask" in given:
         arrays["mask"] = arrays["mask"].reshape(plan.mask_shape)
     if plan.problem.dropout:
         arrays["seed"] = _words(given["seed"])
-    call = Call.of(plan.options, arrays, wide)
+    call = Call.of(plan.options, arrays, wide, across)
 
     if not options.norm.normalizes:
         return _moments(FORWARD(call, arrays, FIELDS))
     outputs = ("y", "total") if plan.problem.add else ("y",)
-    kept = ("stats", *(FIELDS if plan.moments else ())) if keep else ()
+    kept = ("stats", *(FIELDS if call.has_moments else ())) if keep else ()
     results = FORWARD(call, arrays, outputs + kept)
-    result: Any = [
-        jax.sharding.reshard(results[n], spec) if any(spec) else results[n] for n in outputs
-    ]
-    result = tuple(result) if plan.problem.add else result[0]
+    result = (results["y"], results["total"]) if plan.problem.add else results["y"]
+    result = results["y"][0] if lifted else result
     if not keep:
         return result
     saved = saved_arrays(call, arrays, results)
-    return result, Saved(call, saved, plan.moments and _moments(results))
+    return result, Saved(call, saved, _moments(results) if call.has_moments else None, lifted)
+
+
+def _lifted(arrays: Named) -> Named:
+    return {n: a[None] if is_data(n) or n == "mask" else a for n, a in arrays.items()}
 
 
 def _moments(results: Named) -> Moments:
@@ -170,12 +196,13 @@ class Saved:
     call: Call = field(metadata={"static": True})
     arrays: Named = field(repr=False)
     measured: Moments | None = field(repr=False)
+    lifted: bool = field(default=False, repr=False, metadata={"static": True})
 
     def backward(self, dy: Any, dtotal: Any) -> Gradients:
         plan = self.call.plan
         given = {name: _accept(name, value) for name, value in plan.upstream(dy, dtotal).items()}
         for name, array in given.items():
-            checks.shape(name, array, plan.y.shape, "the shape of y")
+            checks.shape(name, array, plan.y.shape[self.lifted :], "the shape of y")
         return _backward(self, given)
 
     @property
@@ -184,13 +211,18 @@ class Saved:
             return self.measured
         plan = self.call.plan
         found = {name: self.arrays[name] for name in ("x", "mask") if name in self.arrays}
+        if plan.options.norm.grouped:
+            found = {name: explicit.whole_along(a, plan.options.axis) for name, a in found.items()}
         split = {name: array.reshape(plan.split(array.shape)) for name, array in found.items()}
-        return _forward(Options("moments", plan.statistic_axes), False, split)
+        return _forward(Options("moments", plan.statistic_axes), False, (), split)
 
 
 @partial(jax.jit, inline=True)
 def _backward(saved: Saved, given: Named) -> Gradients:
     wanted = tuple(name for name in names(DIFFERENTIABLE) if getattr(saved.call.forms, name))
-    given = {name: _gathered(_floating(array)) for name, array in given.items()}
+    given = {name: _floating(array) for name, array in given.items()}
+    given = _lifted(given) if saved.lifted else given
     gradients = BACKWARD(saved.call, saved.arrays | given, wanted)
+    if saved.lifted:
+        gradients = {name: g[0] if is_data(name) else g for name, g in gradients.items()}
     return Gradients(*map(gradients.get, names(DIFFERENTIABLE)))

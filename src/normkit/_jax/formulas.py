@@ -1,40 +1,118 @@
-"""The elementary formulas give the forward-mode and higher derivatives, which have no kernels."""
+"""The norms in JAX's own operations: for forward-mode and higher derivatives, GPUs and TPUs."""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Hashable
+from dataclasses import replace
+from functools import wraps
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 
 from normkit._core.operands import Inputs
-from normkit._jax.call import Call
+from normkit._jax.call import Call, Named, Names, Rule
 from normkit._math import dropout
 from normkit._math.formulas import Formulas
+from normkit._math.moments import FIELDS
 from normkit._math.namespace import JaxNamespace
 
-_SPACE = JaxNamespace()
+
+class _Space(JaxNamespace):
+    """Its reductions also cover some named axes, which may be none."""
+
+    def __init__(self, across: tuple[Hashable, ...]) -> None:
+        super().__init__()
+        self._across = across
+
+    def sum(self, array: Any, axes: tuple[int, ...]) -> Any:
+        return lax.psum(super().sum(array, axes), self._across)
+
+    def count(self, x: Any, valid: Any, axes: tuple[int, ...]) -> Any:
+        own = super().count(x, valid, axes)
+        return own * lax.axis_size(self._across) if valid is None else lax.psum(own, self._across)
+
+    def extremes(self, low: Any, high: Any, axes: tuple[int, ...]) -> tuple[Any, Any]:
+        low, high = super().extremes(low, high, axes)
+        return lax.pmin(low, self._across), lax.pmax(high, self._across)
 
 
-def _formulas(call: Call, arrays: dict[str, Any], dtype: Any) -> Formulas:
-    return Formulas(_SPACE, call.plan, Inputs(*map(arrays.get, Inputs._fields)), dtype)
+def _formulas(call: Call, arrays: Named, dtype: Any) -> Formulas:
+    space = _Space(call.across) if call.across else JaxNamespace()
+    return Formulas(space, call.plan, Inputs(*map(arrays.get, Inputs._fields)), dtype)
 
 
-def moments(call: Call, arrays: dict[str, Any]) -> dict[str, jax.Array]:
-    found = _formulas(call, arrays, call.wide).moments(lambda part: part)
-    return {"mean": found.mean, "var": found.var}
+def over_loops(rule: Rule) -> Rule:
+    """Lets a formula that knows no loops take them."""
+
+    @wraps(rule)
+    def mapped(call: Call, arrays: Named, wanted: Names) -> Named:
+        if not call.loops:
+            return rule(call, arrays, wanted)
+        loop, name = call.loops[0], object()
+        inner = replace(call, loops=call.loops[1:], across=call.across + (name,) * loop.joint)
+        ins, outs = ({n: 0 if call.has(n, loop) else None for n in ns} for ns in (arrays, wanted))
+        each = jax.vmap(lambda arrays: mapped(inner, arrays, wanted), (ins,), outs, name)
+        return each(arrays)
+
+    return mapped
 
 
-def norm(call: Call, arrays: dict[str, Any]) -> jax.Array:
+@over_loops
+def forward(call: Call, arrays: Named, wanted: Names) -> Named:
+    """Any of the forward kernel's results."""
+    results = {}
+    if set(FIELDS) & set(wanted):
+        results = vars(_formulas(call, arrays, call.wide).moments(lambda part: part))
+    if call.plan.problem.add:
+        results["total"] = total(call, arrays, kept(call, arrays))
+    if "y" in wanted:
+        results["y"] = norm(call, arrays | {"x": results.get("total", arrays["x"])})
+    if "stats" in wanted:
+        # No formula reads them. Should they reach a kernel, its dx is not finite.
+        form = call.form("stats")
+        results["stats"] = jnp.full(form.shape, np.finfo(form.dtype).max, form.dtype)
+    return {name: results[name].astype(call.form(name).dtype) for name in wanted}
+
+
+def norm(call: Call, arrays: Named) -> jax.Array:
     """y. After a fused add, `arrays["x"]` is the total."""
     formulas = _formulas(call, arrays, call.plan.problem.compute)
     h, _ = formulas.normalized(arrays["x"])
     return formulas.output(h).astype(call.plan.y.dtype)
 
 
-def total(call: Call, arrays: dict[str, Any], kept: Any) -> jax.Array:
+def total(call: Call, arrays: Named, kept: Any) -> jax.Array:
     """residual + dropout(x), where `kept` is true for the elements that dropout keeps."""
     problem = call.plan.problem
-    scaled = arrays["x"].astype(problem.compute) * dropout.gain(problem.dropout)
     formulas = _formulas(call, arrays, problem.compute)
-    return formulas.total(jnp.where(kept, scaled, 0)).astype(problem.dtype)
+    return formulas.total(dropped(call, arrays["x"], kept)).astype(problem.dtype)
+
+
+def dropped(call: Call, values: jax.Array, kept: Any) -> jax.Array:
+    problem = call.plan.problem
+    return jnp.where(kept, values.astype(problem.compute) * dropout.gain(problem.dropout), 0)
+
+
+def kept(call: Call, arrays: Named) -> Any:
+    """The very elements that the kernels keep. It needs uint64, so only a lowering may call it."""
+    probability = call.plan.problem.dropout
+    if probability in (0, 1):
+        return probability == 0
+    rows = arrays["rows"] if "rows" in arrays else numbered(call, columns=False)
+    with jax.enable_x64():
+        low, high = arrays["seed"].astype(np.uint64)
+        key = dropout.row_key(low | high << np.uint64(32), rows.astype(np.uint64))
+        halves = key.astype(np.uint32), (key >> np.uint64(32)).astype(np.uint32)
+    bits = dropout.random_bits(numbered(call, columns=True), *halves)
+    return bits >= np.uint32(dropout.threshold(probability))
+
+
+def numbered(call: Call, columns: bool) -> jax.Array:
+    """The rows or the columns, at x's rank."""
+    reduced = call.plan.roles.reduced
+    sizes = [n if (a in reduced) == columns else 1 for a, n in enumerate(call.plan.y.shape)]
+    return jnp.arange(math.prod(sizes), dtype=np.uint32).reshape(sizes)

@@ -13,12 +13,12 @@ import numpy as np
 
 from normkit._calls.operation import Operation
 from normkit._core.arrays import Arrays, Form
-from normkit._core.backend import Array, Kernels, Problem
+from normkit._core.backend import STATS_FIELDS, Array, Kernels, Problem
 from normkit._core.layout import dense, memory_order
-from normkit._core.operands import Inputs, SavedArrays
-from normkit._core.plan import Plan
+from normkit._core.operands import FOR_ACTIVATION, Inputs, SavedArrays
 from normkit._cpu.runtime.threads import THREADS
 from normkit._jax import handler
+from normkit._jax.call import Call, Named, Names
 from normkit._math.moments import FIELDS
 
 
@@ -117,30 +117,66 @@ def _slots(kind: Any, arrays: dict[str, Any]) -> Any:
     return kind(*(_Slot.of(arrays.get(name)) for name in kind._fields))
 
 
-def forward(plan: Plan, arrays: dict[str, Any], wanted: dict[str, Any]) -> dict[str, jax.Array]:
-    """The results that `wanted` describes: of y, total, stats, and the fields of `Moments`."""
-    operation = Operation(_Slots(arrays.get("seed")), plan)
-    inputs = _slots(Inputs, arrays)
-    results: dict[str, Any] = {}
-    saved: Any = None
+def run(call: Call, arrays: Named, wanted: Names) -> Named:
+    """One call of the kernels, which has neither loops nor named axes."""
+    operation = Operation(_Slots(arrays.get("seed")), call.plan)
     with jax.enable_x64():  # the kernels' moments are float64, whatever the program allows
-        if "y" in wanted:
-            result = operation.forward(inputs, None, 0, "stats" in wanted)
-            result, saved = result if "stats" in wanted else (result, None)
-            results["y"], results["total"] = result if plan.problem.add else (result, None)
-            results["stats"] = saved and saved.arrays.stats
-            results = {name: slot.read() for name, slot in results.items() if slot}
-        if "count" in wanted:
-            moments = saved.moments if "y" in wanted else operation.forward(inputs)
-            results |= {name: getattr(moments, name).read() for name in FIELDS}
-            mean = results["mean"]
-            results["mean_rest"] += mean - mean.astype(wanted["mean"].dtype).astype(mean.dtype)
-        return {name: results[name].astype(like.dtype) for name, like in wanted.items()}
+        results = (_backward if "dy" in arrays else _forward)(call, operation, arrays, wanted)
+    return {name: results[name] for name in wanted}
 
 
-def backward(plan: Plan, arrays: dict[str, Any], wanted: dict[str, Any]) -> dict[str, jax.Array]:
-    """The gradients of the inputs that `wanted` names."""
-    operation = Operation(_Slots(arrays.get("seed")), plan)
-    dy, dtotal = _Slot.of(arrays["dy"]), _Slot.of(arrays.get("dtotal"))
-    gradients = operation.backward(_slots(SavedArrays, arrays), dy, dtotal, wanted=("x", *wanted))
+def narrowed(call: Call, moments: Named) -> Named:
+    """The FIELDS in the call's dtypes. The rest takes what rounding leaves of the mean."""
+    mean = moments["mean"]
+    rest = moments["mean_rest"] + (mean - mean.astype(call.wide).astype(mean.dtype))
+    return {n: (moments | {"mean_rest": rest})[n].astype(call.form(n).dtype) for n in FIELDS}
+
+
+def _forward(call: Call, operation: Operation, arrays: Named, wanted: Names) -> Named:
+    inputs = _slots(Inputs, arrays)
+    results: Named = {}
+    saved: Any = None
+    if "y" in wanted:
+        result = operation.forward(inputs, None, 0, "stats" in wanted)
+        result, saved = result if "stats" in wanted else (result, None)
+        slots = zip(("y", "total"), result if call.plan.problem.add else (result,), strict=False)
+        results = {name: slot.read() for name, slot in slots}
+    if "stats" in wanted:
+        results["stats"] = _ranked_stats(call, saved.arrays.stats.read())
+    if "count" in wanted:
+        moments = saved.moments if "y" in wanted else operation.forward(inputs)
+        results |= narrowed(call, {name: getattr(moments, name).read() for name in FIELDS})
+    return results
+
+
+def _backward(call: Call, operation: Operation, arrays: Named, wanted: Names) -> Named:
+    """Only with given statistics can kernels leave out x's gradient."""
+    unread = () if call.options.activation else FOR_ACTIVATION
+    read = {name: array for name, array in arrays.items() if name not in unread}
+    saved = _slots(SavedArrays, read | {"stats": _kernel_stats(call, arrays["stats"])})
+    dy, dtotal, means = (_Slot.of(arrays.get(name)) for name in ("dy", "dtotal", "means"))
+    made = wanted if call.given else ("x", *wanted)
+    gradients = operation.backward(saved, dy, dtotal, means=means, wanted=made)
     return {name: getattr(gradients, name).read() for name in wanted}
+
+
+def _ranked_stats(call: Call, stats: jax.Array) -> jax.Array:
+    """Kernels store them by set, then by field, then in the order of x's axes."""
+    order, shape = (*call.plan.order, -1), call.form("stats").shape
+    by_set = stats.reshape(_sets(call), STATS_FIELDS, -1)
+    if call.options.norm.over_batch:  # all sets have the same
+        by_set = by_set[:1]
+    ordered = by_set.swapaxes(1, 2).reshape([shape[axis] for axis in order])
+    return jnp.moveaxis(ordered, range(len(order)), order)
+
+
+def _kernel_stats(call: Call, stats: jax.Array) -> jax.Array:
+    sets, form = _sets(call), call.plan.stats
+    distinct = 1 if call.options.norm.over_batch else sets
+    by_set = stats.transpose(*call.plan.order, -1).reshape(distinct, -1, STATS_FIELDS)
+    return jnp.broadcast_to(by_set, (sets, *by_set.shape[1:])).swapaxes(1, 2).reshape(form.shape)
+
+
+def _sets(call: Call) -> int:
+    shared = call.options.norm.over_batch and not call.given
+    return 1 if shared else call.plan.problem.sets

@@ -55,7 +55,7 @@ class _Centered:
 
     def _frame(self, x: Array, eps: float | None) -> tuple[Array, Array]:
         """A point near the mean, and a unit near the spread."""
-        xp, over = self._space.xp, {"axis": self._axes, "keepdims": True}
+        xp = self._space.xp
         limits = xp.finfo(x.dtype)
         if (
             eps is None
@@ -68,10 +68,10 @@ class _Centered:
             return xp.where(flat, least if eps else 1.0, xp.clip(spread, least, most))
 
         if not self._center:
-            peak = xp.amax(abs(x), **over)
+            peak = xp.amax(abs(x), axis=self._axes, keepdims=True)
             return xp.zeros_like(peak), unit_for(peak, peak == 0)
-        high = xp.where(self.count > 0, xp.amax(self._hide(x, -math.inf), **over), 0)
-        low = xp.where(self.count > 0, xp.amin(self._hide(x, math.inf), **over), 0)
+        ends = self._space.extremes(self._hide(x, math.inf), self._hide(x, -math.inf), self._axes)
+        low, high = (xp.where(self.count > 0, end, 0) for end in ends)
         middle, unit = high / 2 + low / 2, unit_for(high / 2 - low / 2, high == low)
         return middle + self._mean(self._hide((x - middle) / unit)) * unit, unit
 

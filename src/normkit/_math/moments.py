@@ -45,6 +45,7 @@ class Moments:
         if ours.mean.shape != theirs.mean.shape:
             shape, expected = tuple(theirs.mean.shape), tuple(ours.mean.shape)
             raise ValueError(f"other has shape {shape}: expected {expected}, the shape of self")
+        theirs = Moments(*(space.sharded_like(each, ours.mean) for each in vars(theirs).values()))
         with np.errstate(all="ignore"):
             return _merged(space, ours, theirs)
 

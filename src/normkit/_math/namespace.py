@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from typing import Any
 
@@ -48,6 +48,10 @@ class Namespace:
         """Whether the array stands for values that are not known yet."""
         return False
 
+    def sharded_like(self, array: Array, like: Array) -> Array:
+        """For a library that will not choose between two arrays that are sharded differently."""
+        return array
+
     def to_numpy(self, array: Array) -> np.ndarray:
         return array.get() if self.name == "CuPy" else np.asarray(array)
 
@@ -75,6 +79,11 @@ class Differentiable(Namespace, ABC):
     @abstractmethod
     def count(self, x: Array, valid: Array | None, axes: tuple[int, ...]) -> Array:
         """How many of x's elements are valid. It broadcasts to the `sum`, and may divide it."""
+
+    def extremes(self, low: Array, high: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
+        """The least of one array and the greatest of another, shaped as the `sum`."""
+        over = {"axis": axes, "keepdims": True}
+        return self.xp.amin(low, **over), self.xp.amax(high, **over)
 
 
 class TorchNamespace(Differentiable):
@@ -166,6 +175,15 @@ class JaxNamespace(Differentiable):
 
     def traced(self, array: Array) -> bool:
         return isinstance(array, import_module("jax.core").Tracer)
+
+    def sharded_like(self, array: Array, like: Array) -> Array:
+        jax = import_module("jax")
+        own, wanted = (jax.typeof(each).sharding for each in (array, like))
+        if own.spec == wanted.spec or not np.ndim(array):
+            return array
+        mesh = (own if any(own.spec) else wanted).mesh
+        reshard = partial(jax.sharding.reshard, out_shardings=wanted.update(mesh=mesh))
+        return jax.jit(reshard)(array)  # which finds the devices without `set_mesh`
 
 
 @cache

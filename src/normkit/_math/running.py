@@ -56,6 +56,7 @@ def advance(
         if array.shape != new_mean.shape:
             shape, expected = tuple(array.shape), tuple(new_mean.shape)
             raise ValueError(f"{name} has shape {shape}: expected {expected}, that of the moments")
+    count, new_mean, new_var = (space.sharded_like(a, mean) for a in (count, new_mean, new_var))
     mean_dtype, var_dtype = space.result_dtype("mean", mean), space.result_dtype("var", var)
     if missed is not None:
         _, (missed, _) = common(missed=missed, m=batch.count)
