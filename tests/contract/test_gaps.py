@@ -1,11 +1,15 @@
 """Rows with gaps between them, such as slices of a packed QKV, are read where they lie."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
+import normkit as nk
 from normkit._arrays.host import HOST
 from normkit._calls.operation import prepare
 from tests.contract.cases import (
+    MASKS,
     add_mask,
     assert_same_bits,
     call,
@@ -63,3 +67,69 @@ def test_a_wider_dy(backend):
 def test_nothing_is_copied(view):
     x = VIEWS[view](np.zeros((2, 19, 3, 49), np.float32))
     assert not prepare(HOST, ("rms_norm", -1), (x,))[0].plan.copied.x
+
+
+# Tables with a column left out, some channels of images, the first steps of series.
+SLICES = [
+    (call("batch", 301, 5), 1),
+    (call("batch", 40, 3, 7), 1),
+    (call("batch", 40, 3, 65), 2),
+    *(
+        pytest.param(*each, marks=pytest.mark.exhaustive)
+        for each in [
+            (call("batch", 301, 37, given=True), 1),
+            (call("batch", 3, 4, 83), 2),
+            (call("batch", 9, 7, 3, channel_axis=-1), 2),
+            (call("batch", 37, 5, channel_axis=0), 1),
+            (call("layer", 301, 5, axis=0), 1),
+            (call("layer", 40, 7, 3, axis=1), 1),
+            (call("group", 1, 6, 65, groups=2), 1),
+            (call("group", 40, 6, 3, groups=2), 1),
+            (call("group", 1, 301, 6, groups=2, channel_axis=-1), 2),
+            (call("group", 3, 301, 6, groups=2, channel_axis=-1), 1),
+            (call("instance", 1, 6, 65), 2),
+            (call("instance", 3, 6, 35), 1),
+        ]
+    ),
+]
+
+
+@pytest.mark.parametrize(
+    "mask", [None, *(pytest.param(kind, marks=pytest.mark.exhaustive) for kind in MASKS[:6])]
+)
+@pytest.mark.parametrize(("call", "axis"), SLICES, ids=str)
+def test_slices_for_the_other_norms(backend, call, axis, mask):
+    case = add_mask(draw(call), mask) if mask else draw(call)
+    case.x = packed(case.x, axis)
+    case.check(backend)
+    case.dy = case.dy.astype(np.float64)
+    case.check(backend)
+
+
+@pytest.mark.parametrize(
+    "norm",
+    [
+        lambda x, out: nk.moments(x, 0),
+        lambda x, out: nk.moments(x, 1),
+        lambda x, out: nk.batch_norm(x, out=out),
+        lambda x, out: nk.layer_norm(x, out=out),
+    ],
+    ids=["column-moments", "row-moments", "batch", "layer"],
+)
+def test_a_memory_mapped_slice_is_read_in_place(tmp_path, norm):
+    table = np.random.default_rng(0).normal(3, 2, (4000, 301)).astype(np.float32)
+    np.save(tmp_path / "table.npy", table)
+    x = np.load(tmp_path / "table.npy", mmap_mode="r")[:, 1:]
+    out, expected = np.empty((2, *x.shape), x.dtype)
+    dense = norm(table[:, 1:].copy(), expected)
+    norm(x, out)  # compiling takes memory too
+    nk.release_memory()
+    tracemalloc.start()
+    try:
+        result, peak = norm(x, out), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < x.nbytes / 4
+    np.testing.assert_allclose(
+        *(r.var if type(r) is nk.Moments else r for r in (result, dense)), atol=1e-5
+    )

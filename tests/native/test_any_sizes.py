@@ -27,9 +27,9 @@ def plans(monkeypatch, fresh_plans):
     """Those for one shape that have been made."""
     made, make_plan = [], operation.make_plan
 
-    def counted(options, forms):
+    def counted(options, forms, **where):
         made.extend([forms] * (type(forms.x.shape[0]) is int))
-        return make_plan(options, forms)
+        return make_plan(options, forms, **where)
 
     for module in (operation, any_sizes):
         monkeypatch.setattr(module, "make_plan", counted)
@@ -57,6 +57,7 @@ KINDS = {
     "copied mask": lambda n, t: call(nk.layer_norm_forward, normal(n, t, 40), mask=mask(t, n).T),
     "fused": lambda n, t: call(nk.add_layer_norm_forward, normal(n, t, 40), normal(n, t, 40)),
     "gaps": lambda n, t: call(nk.layer_norm_forward, normal(n, t + 3, 40)[:, :t]),
+    "columns": lambda n, t: call(nk.batch_norm_forward, normal(n * t, 43)[:, :40]),
     "sets": lambda n, t: partial(nk.layer_norm_forward, normal(n, t, 40), *normal(2, n, 1, 40)),
     "batch": lambda n, t: call(nk.batch_norm_forward, normal(n, 40, t)),
     "channels-last": lambda n, t: call(nk.batch_norm_forward, normal(n, t, 40).swapaxes(1, 2)),

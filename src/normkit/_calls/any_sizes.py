@@ -93,7 +93,8 @@ class AnySizes:
         return backward.program(*arguments)
 
     def _traced(self, sizes: Iterator[Size]) -> Operation:
-        plan = make_plan(self._options, Inputs(*self._with_sizes(self._examples, sizes)))
+        forms = Inputs(*self._with_sizes(self._examples, sizes))
+        plan = make_plan(self._options, forms, on_cpu=True)
         if plan.problem.sets > plan.problem.layout.batch:  # it takes several kernels
             raise UntraceableError
         return Operation(self.arrays, plan)
@@ -102,7 +103,7 @@ class AnySizes:
         """The operation for just these sizes."""
         forms = Inputs(*self._with_sizes(self._examples, iter(array("q", numbers))))
         if (operation := self.arrays.prepared.get(key := (self._options, forms))) is None:
-            operation = Operation(self.arrays, make_plan(*key))
+            operation = Operation(self.arrays, make_plan(*key, on_cpu=True))
             remember(self.arrays.prepared, key, operation)
         return operation
 

@@ -54,7 +54,8 @@ def prepare(arrays: Arrays, options: tuple[Any, ...], inputs: Any) -> tuple[Oper
     operation = arrays.prepared.get((key, fingerprint))
     if operation is None:
         forms = Inputs(*[a if a is None else arrays.form(a) for a in accepted])
-        operation = Operation(arrays, make_plan(Options(*options), forms))
+        plan = make_plan(Options(*options), forms, on_cpu=arrays.gpu is None)
+        operation = Operation(arrays, plan)
         remember(arrays.prepared, fingerprint and (key, fingerprint), operation)
     return operation, accepted
 

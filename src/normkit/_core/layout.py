@@ -15,6 +15,7 @@ from normkit._core.arrays import Form
 from normkit._core.backend import Layout, Problem
 
 BATCH, OUTER, CHANNEL, INNER = range(4)  # CHANNEL stands for the layout's groups and depth
+_LONG_PLANE = 64
 
 
 def dense(shape: tuple[int, ...], dtype: np.dtype, order: Sequence[int] | None = None) -> Form:
@@ -65,6 +66,16 @@ def gaps(form: Form, wanted: Form, row: int) -> tuple[int, int] | None:
             found, step = (run, (stride - step) // size), stride
         step *= form.shape[axis]
     return found
+
+
+def gapless_run(layout: Layout) -> int:
+    """The elements that CPU kernels need in one piece: a batch, or a row of the only one.
+
+    Long planes may lie apart too. Short ones are copied sooner than they are read one by one.
+    """
+    if layout.batch > 1:
+        return layout.size // layout.batch
+    return layout.depth * layout.inner * (1 if layout.inner >= _LONG_PLANE else layout.groups)
 
 
 class Roles(NamedTuple):

@@ -18,6 +18,7 @@ from normkit._core.layout import (
     by_example,
     dense,
     fits,
+    gapless_run,
     gaps,
     memory_order,
     row_order,
@@ -87,8 +88,8 @@ class Plan:
         return {"dy": dy, "dtotal": dtotal}
 
 
-def make_plan(options: Options, inputs: Any) -> Plan:
-    """`inputs` are the `Inputs`' forms."""
+def make_plan(options: Options, inputs: Any, on_cpu: bool = False) -> Plan:
+    """`inputs` are the `Inputs`' forms. The CPU's kernels read more of those in place."""
     options = options.plain()
     norm, x = options.norm, inputs.x
     named = {name: form for name, form in inputs._asdict().items() if form is not None}
@@ -166,6 +167,8 @@ def make_plan(options: Options, inputs: Any) -> Plan:
     layout = problem.layout
     if norm.normalizes and not norm.over_channels and layout.size == layout.batch * layout.depth:
         problem = replace(problem, gaps=gaps(x, forms["x"], layout.depth))
+    elif on_cpu and problem.sets == 1:
+        problem = replace(problem, gaps=gaps(x, forms["x"], gapless_run(layout)))
     if problem.gaps:
         forms["x"], copied["x"] = x, False
 

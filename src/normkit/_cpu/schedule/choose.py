@@ -164,6 +164,8 @@ def _choose_family(problem: Problem, s: Settings) -> Family:
             return Family.ROWS
     if s.inner == 1:
         return Family.ACROSS if problem.layout.weight_on_outer else Family.COLUMNS
+    if not cuts.is_in_one_piece(problem, s.channels * s.inner):
+        return Family.PLANES
     # Short planes are better seen as columns, given enough rows to pay for a sum for each.
     run = s.inner * problem.dtype.itemsize
     ragged = s.cached_stripes == 0 and run % LINE and run < LONG_STREAM

@@ -55,6 +55,11 @@ def _collide(pitch: int, rows: int) -> bool:
     return any(pitch * apart % _PAGE == 0 for apart in range(1, rows))
 
 
+def is_in_one_piece(problem: Problem, length: int) -> bool:
+    """Whether x's gaps, if any, leave each run of this length whole."""
+    return problem.gaps is None or problem.gaps[0] % length == 0
+
+
 def cut_rows(s: Settings, problem: Problem, read: int, forward: bool, streams: bool) -> bool:
     """Returns whether they go through registers.
 
@@ -130,7 +135,7 @@ def cut_columns(s: Settings, problem: Problem, read: int, streams: bool) -> None
     across = problem.layout.weight_on_outer
     small = s.outer * width * problem.compute.itemsize <= _REPEATED
     repeatable = width < BLOCK and (small or s.batch >= 256)
-    if s.tiles == 1 and (repeatable or not across):
+    if s.tiles == 1 and (repeatable or not across) and is_in_one_piece(problem, s.outer * width):
         s.fold = _fold(s, problem, width)
     if across and s.fold > 1:
         s.repeats, s.aligns_parameters = width, True
