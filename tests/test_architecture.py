@@ -19,7 +19,7 @@ ORDER = (
     ("_cpu", "_cuda"),
     ("_arrays",),
     ("_calls",),
-    ("torch", "_jax"),
+    ("torch", "_jax", "_dask"),
     ("_dispatch",),
     ("functional", "statistics", "layers", "folding"),
     ("_njit", "_moments", "_operation"),  # they refer to public functions and classes
@@ -27,8 +27,8 @@ ORDER = (
     ("__main__",),
 )
 ROWS = {part: row for row, parts in enumerate(ORDER) for part in parts}
-APART = ({"_cpu", "_cuda"}, {"torch", "_jax"})
-ADAPTERS = {"torch": "torch", "jax": "_jax", "jaxlib": "_jax"}  # by the framework
+APART = ({"_cpu", "_cuda"}, {"torch", "_jax"}, {"torch", "_dask"}, {"_jax", "_dask"})
+ADAPTERS = {"torch": "torch", "jax": "_jax", "jaxlib": "_jax", "dask": "_dask"}  # by the framework
 
 
 def read(package):

@@ -14,7 +14,7 @@ from normkit._arrays.host import HOST
 from normkit._calls.any_sizes import AnySizes, for_any_sizes
 from normkit._calls.operation import Operation, prepare, run, validating
 from normkit._core import checks
-from normkit._core.libraries import library_of
+from normkit._core.libraries import is_lazy, library_of
 from normkit._core.operands import PLACES, Inputs
 from normkit._native.memo import SizesMemo
 from normkit._native.program import Compiled
@@ -64,6 +64,17 @@ def _device(
     return run(arrays_of(inputs[_X]), options, inputs, out, seed, keep)
 
 
+def _lazy_or_host(
+    options: tuple[Any, ...], out: Any, backend: Any, keep: bool, inputs: tuple[Any, ...], seed: Any
+) -> Any:
+    """The type of a DataArray does not tell what it holds."""
+    if not is_lazy(inputs[_X]):
+        return _host(options, out, backend, keep, inputs, seed)
+    from normkit._dask import route as dask_route
+
+    return dask_route(options, out, backend, keep, inputs, seed)
+
+
 def _torch_route() -> Route:
     """`torch.compile` may be reading this. It follows import statements, but not `importlib`."""
     from normkit.torch._route import route
@@ -80,6 +91,8 @@ def _find_route(kind: type) -> Route:
         from normkit._jax import route as jax_route
 
         return jax_route
+    if hasattr(kind, "__dask_graph__"):
+        return _lazy_or_host
     return _host if library is None else _device
 
 

@@ -94,6 +94,10 @@ class _Fold:
         named = {"weight": weight, "bias": bias, "norm_weight": scale, "norm_bias": shift}
         given = {name: value for name, value in (named | statistics).items() if value is not None}
         self.space, arrays = common(**given)
+        if self.space.lazy:
+            raise TypeError(
+                "got a Dask array, but a fold has to look at its values: call .compute() on it"
+            )
         given = dict(zip(given, arrays, strict=True))
         _check_shapes({name: tuple(array.shape) for name, array in given.items()}, norm_first)
         self.dtypes = {name: self.space.result_dtype(name, array) for name, array in given.items()}

@@ -34,7 +34,7 @@ def layer_norm(
     `y = activation((x - mean) / sqrt(var + eps) * weight + bias + skip)`
 
     Args:
-        x: A NumPy, CuPy, Numba, PyTorch or JAX array, or a list. Integers become float64.
+        x: A NumPy, CuPy, Numba, PyTorch, JAX or Dask array, or a list. Integers become float64.
         weight: The scale, with x's sizes on `axis`, in ascending axis order. It may also have x's
             rank and vary along leading axes too: `(B, 1, D)` or `(B, T, D)` for x of `(B, T, D)`.
         bias: The shift, in any shape that `weight` may have.

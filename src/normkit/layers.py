@@ -19,7 +19,7 @@ from normkit._calls.running import advanced_in_place, tracking
 from normkit._calls.saved import Saved
 from normkit._core import checks
 from normkit._core.backend import FLOAT32, FLOAT_NAMES, Array, float_dtype
-from normkit._core.libraries import library_of
+from normkit._core.libraries import is_lazy, library_of
 from normkit._core.operands import PLACES
 from normkit._core.options import Activation, Axis, checked_activation, with_epilogue
 from normkit._core.plan import promoted
@@ -34,7 +34,7 @@ _STATISTICS = ("running_mean", "running_var", _state.COUNTER)
 
 
 class Layer(ABC):
-    """What all the layers share. They take NumPy arrays, or CuPy arrays after `to`.
+    """What all the layers share. They take NumPy and Dask arrays, or CuPy arrays after `to`.
 
     Attributes:
         weight: The scale, at first 1; or None.
@@ -81,6 +81,10 @@ class Layer(ABC):
         except TypeError as error:
             if hasattr(x, "__cuda_array_interface__"):
                 error.add_note("layer.to(cupy.asarray) moves a layer to the GPU.")
+            elif any(map(is_lazy, self._present(_STATISTICS).values())):
+                error.add_note(
+                    "layer.load_state_dict(layer.state_dict()) computes lazy running statistics."
+                )
             raise
         return y
 
@@ -128,7 +132,7 @@ class Layer(ABC):
 
     def state_dict(self, prefix: str = "") -> dict[str, np.ndarray]:
         """NumPy copies of the parameters and running statistics, under PyTorch's keys."""
-        own = self._present(_PARAMETERS + _STATISTICS)
+        own = _state.computed(self._present(_PARAMETERS + _STATISTICS))
         return {prefix + name: _state.stored(name, array) for name, array in own.items()}
 
     def load_state_dict(self, state: Mapping[str, Any], prefix: str = "") -> None:
@@ -143,7 +147,17 @@ class Layer(ABC):
         """
         own = self._present(_PARAMETERS + _STATISTICS)
         for name, value in _state.checked(state, prefix, own).items():
-            own[name][...] = NAMESPACES[type(own[name])].xp.asarray(value)
+            self._assign(name, value)
+
+    def _assign(self, name: str, value: Any) -> None:
+        """In place, unless that would take computing a Dask array."""
+        own = getattr(self, name)
+        if is_lazy(value):
+            setattr(self, name, value)
+        elif is_lazy(own):
+            setattr(self, name, np.full(own.shape, value, own.dtype))
+        else:
+            own[...] = NAMESPACES[type(own)].xp.asarray(value)
 
     def _with_epilogue(self, options: Any, inputs: Any, skip: Array | None) -> tuple[Any, Any]:
         return with_epilogue(options, inputs, self.activation, self.negative_slope, skip)
@@ -347,7 +361,8 @@ class _Tracking(_OverChannels):
         """Forget all batches, for example to measure the statistics of new data."""
         if self.running_mean is not None:
             _state.check_targets(self._present(_STATISTICS))
-            self.running_mean[...], self.running_var[...], self.num_batches_tracked[...] = 0, 1, 0
+            for name, value in zip(_STATISTICS, (0, 1, 0), strict=True):
+                self._assign(name, value)
             self._missed = None
 
     def load_state_dict(self, state: Mapping[str, Any], prefix: str = "") -> None:
@@ -395,7 +410,7 @@ class _Tracking(_OverChannels):
         return exposed(operation.arrays, mask, result, True)
 
     def _track(self, saved: Saved) -> None:
-        mean, var, batches, missed = state = self._running()
+        mean, var, batches, missed = self._running()
         _state.check_targets(self._present(_STATISTICS))
         moments, unbiased = saved.moments, self.unbiased
         if moments.mean.ndim > 1:  # instance norm's
@@ -406,9 +421,9 @@ class _Tracking(_OverChannels):
                 f"{self!r} cannot update its running statistics inside a JAX transformation such "
                 "as jit: use the _forward function and update_running, or call eval() first"
             )
-        for array, value in zip(state, updated, strict=True):
-            if array is not None:
-                array[...] = value
+        for name, value in zip((*_STATISTICS, "_missed"), updated, strict=True):
+            if value is not None:
+                self._assign(name, value)
 
 
 class BatchNorm(_Tracking):

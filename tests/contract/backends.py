@@ -15,6 +15,7 @@ HAS_CUDA_COMPILER = find_spec("numba_cuda") is not None  # there is none for mac
 class Cpu:
     marks = ()
     rows_are_independent = True  # a layer-norm row has the same bits in any batch
+    keeps_layout = True  # results have x's order in memory
 
     @classmethod
     def runs_by_default(cls, smoke):
@@ -41,6 +42,36 @@ class Cpu:
 
     def backward(self, dy, saved, dtotal=None):
         return nk.backward(dy, saved, dtotal=dtotal)
+
+
+class Dask(Cpu):
+    """Every array is cut in a few uneven chunks, so most statistics span several."""
+
+    rows_are_independent = keeps_layout = False
+
+    @classmethod
+    def runs_by_default(cls, smoke):
+        return False
+
+    def __init__(self):
+        self.array = pytest.importorskip("dask.array")
+
+    def put(self, array):
+        long_axes = np.argsort(array.shape)[::-1][:3].tolist()
+        chunks = [n * 2 // (5 if a == long_axes[0] else 3) for a, n in enumerate(array.shape)]
+        chunks = [max(n, 1) if a in long_axes else -1 for a, n in enumerate(chunks)]
+        return self.array.from_array(array, tuple(chunks), name=False)
+
+    def get(self, array):
+        assert isinstance(array, self.array.Array)
+        result = np.asarray(array.compute(scheduler="sync"))
+        assert (result.shape, result.dtype) == (array.shape, array.dtype)
+        return result
+
+    def call(self, function, *args, **options):
+        if "out" in options:
+            pytest.skip("a lazy result cannot be written to out")
+        return super().call(function, *args, **options)
 
 
 class Gpu(Cpu):
@@ -125,4 +156,4 @@ class Ptx(Emulated):
             yield self
 
 
-BACKENDS = {"cpu": Cpu, "gpu": Gpu, "ptx": Ptx, "simulator": Simulator}
+BACKENDS = {"cpu": Cpu, "dask": Dask, "gpu": Gpu, "ptx": Ptx, "simulator": Simulator}

@@ -49,7 +49,8 @@ def test_total_is_the_rounded_sum(backend, call, dtype):
 def test_layouts(backend, call, layout):
     case = draw(call, layout=layout, mean=1e4)
     results = case.check(backend)
-    assert memory_order(results["y"]) == memory_order(results["dx"]) == memory_order(case.x)
+    if backend.keeps_layout:
+        assert memory_order(results["y"]) == memory_order(results["dx"]) == memory_order(case.x)
     case.x = np.ascontiguousarray(case.x)
     case.check(backend)
 

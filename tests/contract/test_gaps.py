@@ -40,7 +40,7 @@ def test_views(backend, call, view):
     case = draw(call)
     case.x = VIEWS[view](case.x)
     results = case.check(backend)
-    for name in ("y", "dx"):
+    for name in ("y", "dx") if backend.keeps_layout else ():
         assert memory_order(results[name]) == memory_order(case.x)
         assert results[name].transpose(memory_order(case.x)).flags.c_contiguous
     case.x = case.x.copy("K")

@@ -103,7 +103,8 @@ def test_dtypes(backend, call, dtype):
 def test_layouts(backend, call, layout):
     case = draw(call, layout=layout, mean=100, sd=0.1)
     results = case.check(backend)
-    assert memory_order(results["y"]) == memory_order(results["dx"]) == memory_order(case.x)
+    if backend.keeps_layout:
+        assert memory_order(results["y"]) == memory_order(results["dx"]) == memory_order(case.x)
 
 
 @every_dtype

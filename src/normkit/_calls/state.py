@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from normkit._arrays.host import HOST
 from normkit._core import checks
 from normkit._core.backend import FLOAT32, Array
+from normkit._core.libraries import is_lazy
 from normkit._math.namespace import NAMESPACES, NUMPY
 
 COUNTER = "num_batches_tracked"
@@ -18,6 +20,11 @@ COUNTER = "num_batches_tracked"
 def on_host(name: str, value: Any) -> np.ndarray:
     space = NAMESPACES[type(value)]
     return HOST.accept(name, value) if space is NUMPY else space.to_numpy(value)
+
+
+def computed(own: dict[str, Array]) -> dict[str, Array]:
+    """A layer's arrays. Those that are lazy come from the same batches, so they share a pass."""
+    return import_module("dask").compute(own)[0] if any(map(is_lazy, own.values())) else own
 
 
 def stored(name: str, value: Array) -> np.ndarray:

@@ -7,7 +7,7 @@ from operator import attrgetter
 import numpy as np
 
 from normkit._core.backend import Array
-from normkit._math.namespace import Namespace, common
+from normkit._math.namespace import NUMPY, Namespace, common
 
 FIELDS = "count", "mean", "mean_rest", "var"  # the rows of the one array that kernels write
 fields_of = attrgetter(*FIELDS)
@@ -38,7 +38,9 @@ class Moments:
         """
         space, ours = unpack("self", self)
         their_space, theirs = unpack("other", other)
-        if their_space is not space:
+        if their_space.lazy and space is NUMPY:
+            space = their_space
+        elif their_space is not space and not (space.lazy and their_space is NUMPY):
             raise TypeError(
                 f"other holds {their_space.name} arrays: expected {space.name} arrays, as self does"
             )
@@ -46,6 +48,9 @@ class Moments:
             shape, expected = tuple(theirs.mean.shape), tuple(ours.mean.shape)
             raise ValueError(f"other has shape {shape}: expected {expected}, the shape of self")
         theirs = Moments(*(space.sharded_like(each, ours.mean) for each in vars(theirs).values()))
+        if space.lazy:
+            fields = *vars(ours).values(), *vars(theirs).values()
+            return Moments(*space.elementwise(_merged_chunks, len(fields) // 2, *fields))
         with np.errstate(all="ignore"):
             return _merged(space, ours, theirs)
 
@@ -95,6 +100,11 @@ def _merged(space: Namespace, first: Moments, second: Moments) -> Moments:
     mean, mean_rest = _two_sum(mean, mean_rest + shift)
     var, var_rest = _two_sum(var, var_rest + share * var_gap + shift * (mean_gap - shift))
     return Moments(count, mean, var, mean_rest, var_rest)
+
+
+def _merged_chunks(*fields: Array) -> tuple[Array, ...]:
+    half = len(fields) // 2
+    return tuple(vars(_merged(NUMPY, Moments(*fields[:half]), Moments(*fields[half:]))).values())
 
 
 def _two_sum(a: Array, b: Array) -> tuple[Array, Array]:

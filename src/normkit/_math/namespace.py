@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from functools import cache, partial
 from importlib import import_module
 from typing import Any
@@ -16,7 +17,9 @@ from normkit._core.libraries import as_numpy, library_of
 
 
 class Namespace:
-    """The little that differs among NumPy, CuPy, PyTorch and JAX. `xp` has the rest."""
+    """The little that differs among NumPy, CuPy, PyTorch, JAX and Dask. `xp` has the rest."""
+
+    lazy = False  # its arrays are graphs, and reading one may take a pass over a data set
 
     def __init__(self, name: str, module: str) -> None:
         self.name = name
@@ -54,6 +57,32 @@ class Namespace:
 
     def to_numpy(self, array: Array) -> np.ndarray:
         return array.get() if self.name == "CuPy" else np.asarray(array)
+
+    def elementwise(self, function: Callable[..., Any], results: int, *values: Any) -> Any:
+        """What the function gives for arrays and numbers: a tuple of so many arrays."""
+        return function(*values)
+
+
+class DaskNamespace(Namespace):
+    lazy = True
+
+    def __init__(self) -> None:
+        super().__init__("Dask", "dask.array")
+
+    def writable(self, array: Array) -> bool:
+        """Its owner puts another array in its place."""
+        return True
+
+    def elementwise(self, function: Callable[..., Any], results: int, *values: Any) -> Any:
+        """In one task for each chunk, which the caller's `np.errstate` would not reach."""
+        signature = "->".join(",".join(["()"] * count) for count in (len(values), results))
+        quiet = partial(_without_warnings, function)
+        return self.xp.apply_gufunc(quiet, signature, *values, allow_rechunk=True)
+
+
+def _without_warnings(function: Callable[..., Any], *arrays: Array) -> Any:
+    with np.errstate(all="ignore"):
+        return function(*arrays)
 
 
 class Differentiable(Namespace, ABC):
@@ -207,6 +236,8 @@ NUMPY = Namespace("NumPy", "numpy")
 def _library(name: str) -> Namespace:
     if name == "PyTorch":
         return TorchNamespace()
+    if name == "Dask":
+        return DaskNamespace()
     return JaxNamespace() if name == "JAX" else Namespace("CuPy", "cupy")
 
 
@@ -231,7 +262,7 @@ def common(**values: Any) -> tuple[Namespace, list[Array]]:
     first = next((name for name, space in found.items() if space is not NUMPY), None)
     space = NUMPY if first is None else found[first]
     for name, own in found.items():
-        if own is NUMPY and space.name in ("NumPy", "JAX"):
+        if own is NUMPY and space.name in ("NumPy", "JAX", "Dask"):
             array = as_numpy(name, values[name])
             space.result_dtype(name, array)
             values[name] = space.xp.asarray(array)

@@ -66,9 +66,10 @@ def advance(
 
     with np.errstate(all="ignore"):
         mean, var = space.wide(mean), space.wide(var)
-        new_var, enough = estimate(count, new_var, unbiased)
-        new_mean, mean_fits = blend(mean, new_mean, momentum, space.largest(mean_dtype))
-        new_var, var_fits = blend(var, new_var, momentum, space.largest(var_dtype))
+        each, largest = space.elementwise, space.largest
+        new_var, enough = each(estimate, 2, count, new_var, unbiased)
+        new_mean, mean_fits = each(blend, 2, mean, new_mean, momentum, largest(mean_dtype))
+        new_var, var_fits = each(blend, 2, var, new_var, momentum, largest(var_dtype))
     updated = enough & mean_fits & var_fits
     counted = updated.any()
     return (
@@ -86,7 +87,8 @@ def over_examples(moments: Moments, unbiased: bool) -> Moments:
     """
     space, own = unpack("m", moments)
     with np.errstate(all="ignore"):
-        var, enough = estimate(own.count, own.var, unbiased)
+        var, enough = space.elementwise(estimate, 2, own.count, own.var, unbiased)
         examples = enough.sum(0)
-        averages = (space.xp.where(enough, each, 0).sum(0) / examples for each in (own.mean, var))
+        divisor = examples + (examples == 0)
+        averages = (space.xp.where(enough, each, 0).sum(0) / divisor for each in (own.mean, var))
         return Moments(examples, *averages)
