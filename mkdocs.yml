@@ -51,8 +51,10 @@ nav:
       - guides/transformer.md
       - guides/fusion.md
       - guides/folding.md
+      - guides/standardize.md
       - guides/pytorch.md
       - guides/jax.md
+      - guides/dask.md
       - guides/gpu.md
       - guides/distributed.md
       - guides/runtime.md
