@@ -23,6 +23,7 @@ from normkit._math.moments import Moments
 from normkit._native.memo import key_function
 from normkit._native.views import admit_tensors
 from normkit.torch import _recycling
+from normkit.torch._graphs.nodes import example_size
 
 _WHOLE = [np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)]
 TORCH_DTYPES = {
@@ -61,13 +62,6 @@ def number(value: Any) -> Any:
     """PyTorch takes a tensor without axes wherever it expects a number."""
     constant = isinstance(value, Tensor) and not value.ndim and not value.requires_grad
     return value.item() if constant else value
-
-
-def example_size(size: Any) -> int:
-    """A size or stride while tracing. Unlike `int`, this does not tie the graph to its value."""
-    if not isinstance(size, torch.SymInt):
-        return int(size)
-    return 2**20 if size.node.hint is None else int(size.node.hint)  # None depends on data
 
 
 def form_of(tensor: Tensor) -> Form:
