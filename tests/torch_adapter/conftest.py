@@ -1,6 +1,7 @@
 import pytest
 
 torch = pytest.importorskip("torch")
+pytest.importorskip("tests.benchmarks.zoo.vision").allow_torchvision()
 
 
 @pytest.fixture(autouse=True)

@@ -9,6 +9,7 @@ from torch.nn.utils import parametrize
 from torch.testing import assert_close
 
 import normkit.torch as nkt
+from tests.torch_adapter.graphs import runs_on_kernels
 
 
 class Renamed(nn.LayerNorm):
@@ -75,23 +76,77 @@ def test_report_tells_what_was_swapped_and_why_not():
     assert nkt.report(nkt.convert(layers)) == {
         "0": "swapped",
         "1": "swapped",
-        "2": "Shifted has its own forward",
-        "3": "LayerNorm has its own forward",
-        "4": "ParametrizedLayerNorm is a class that PyTorch manages: convert before it is made",
-        "5": "LazyBatchNorm1d is lazy: run the model once, then convert it",
-        "6": "LlamaRMSNorm is not one of the layers that normkit replaces",
+        "2": "swapped",
+        "3": "LayerNorm: its forward was replaced on the instance",
+        "4": "swapped",
+        "5": "LazyBatchNorm1d: it is lazy: run the model once, then convert it",
+        "6": "LlamaRMSNorm: it computes none of normkit's norms",
     }
-    assert [type(layer) for layer in layers[2:]] == kinds[2:]
-    assert isinstance(layers[1], Renamed) and isinstance(layers[1], nkt.LayerNorm)
-    assert "Normkit" in layers[1](torch.randn(5)).grad_fn.name()
-    assert repr(layers[0]).startswith("normkit.LayerNorm((5,)")
+    assert [type(layer) for layer in layers] == kinds
+    assert all(runs_on_kernels(layers[index](torch.randn(5))) for index in (0, 1, 2, 4))
+
+
+def test_it_warns_if_nothing_is_converted():
+    with pytest.warns(UserWarning, match="no norm layer"):
+        nkt.convert(nn.Linear(2, 2))
+    with pytest.warns(UserWarning, match="report"):
+        nkt.convert(LlamaRMSNorm())
 
 
 def test_parametrizing_a_converted_layer():
     layer, x = nkt.convert(nn.LayerNorm(5)), torch.randn(5)
     expected = layer(x) * torch.tanh(torch.ones(()))
     assert_close(parametrize.register_parametrization(layer, "weight", nn.Tanh())(x), expected)
-    assert type(parametrize.remove_parametrizations(layer, "weight")) is nkt.LayerNorm
+    twin = copy.deepcopy(layer)
+    twin.eps = 1e6
+    assert twin(x).abs().max() < 0.01
+    assert runs_on_kernels(parametrize.remove_parametrizations(layer, "weight")(x))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_revert_undoes_it_all():
+    original, x = model()[:-1].eval(), torch.randn(6, 3, 5)
+    converted = nkt.convert(copy.deepcopy(original))
+    converted.load_state_dict(original.state_dict())
+    with pytest.raises(TypeError, match="revert"):
+        torch.jit.script(converted)
+    assert nkt.revert(converted) is converted
+    for ours, theirs in zip(converted.modules(), original.modules(), strict=True):
+        assert vars(ours).keys() == vars(theirs).keys()
+    assert torch.equal(torch.jit.script(converted)(x), original(x))
+
+    own = nn.Sequential(
+        nkt.LayerNorm(5), nkt.LayerNorm(5, axis=1), nkt.GroupNorm(1, 2, activation="relu")
+    )
+    assert list(map(type, nkt.revert(own))) == [nn.LayerNorm, nkt.LayerNorm, nkt.GroupNorm]
+
+
+@pytest.mark.parametrize("kind", [nn.LayerNorm, Shifted])
+def test_a_replica_uses_its_own_parameters(kind):
+    """As `DataParallel` makes them."""
+    layer, x = nkt.convert(kind(5)), torch.randn(5)
+    replica = layer._replicate_for_data_parallel()
+    replica.weight, replica.bias = layer.weight * 1, layer.bias + 10
+    assert_close(replica(x), layer(x) + 10)
+    assert runs_on_kernels(replica(x))
+
+
+def test_an_average_over_all_batches_starts_anew():
+    layer = nkt.convert(nn.BatchNorm1d(2, momentum=None))
+    blank = copy.deepcopy(layer.state_dict())
+    for restart in (layer.reset_running_stats, lambda: layer.load_state_dict(blank)):
+        layer(torch.tensor([[1.0, torch.nan], [3.0, 0.0]]))
+        restart()
+        for mean in (2.0, 6.0):
+            layer(mean + torch.tensor([[-1.0, -1.0], [1.0, 1.0]]))
+        assert layer.running_mean.tolist() == [4, 4]
+
+
+def test_new_pickles_load_with_weights_only():
+    torch.save(nkt.convert(nn.LayerNorm(5)), file := io.BytesIO())
+    with torch.serialization.safe_globals([nn.LayerNorm, nkt.convert]):
+        layer = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    assert runs_on_kernels(layer(torch.randn(5)))
 
 
 def saved_and_loaded(model):
@@ -108,12 +163,15 @@ def test_copies_stay_converted(clone):
     twin = clone(converted)
     assert list(map(type, twin.modules())) == list(map(type, converted.modules()))
     assert torch.equal(twin(x), converted(x))
+    assert set(nkt.report(twin).values()) == {"swapped"}
+    assert all(twin[index].forward.__self__ is twin[index] for index in (1, 2, -1))
 
 
 def test_a_shallow_copy_of_a_converted_subclass():
     layer = nkt.convert(Renamed(5))
     twin = copy.copy(layer)
     assert twin is not layer and type(twin) is type(layer) and twin.weight is layer.weight
+    assert twin.forward.__self__ is twin
 
 
 @pytest.mark.filterwarnings("ignore:.*prototype")
@@ -132,7 +190,7 @@ def test_transformer_encoders_fast_path(hooked):
 
 
 def test_fx_sees_the_layers_as_leaves():
-    converted, x = nkt.convert(model()[:-1]), torch.randn(6, 3, 5)
+    converted, x = nkt.convert(model()[:-2]), torch.randn(6, 3, 5)
     traced = torch.fx.symbolic_trace(converted)
     assert {node.op for node in traced.graph.nodes} == {"placeholder", "call_module", "output"}
     assert torch.equal(traced.eval()(x), converted.eval()(x))
@@ -152,7 +210,10 @@ def test_convert_sync_batchnorm():
     converted = nkt.SyncBatchNorm.convert_sync_batchnorm(model(), "group")
     assert (type(converted[1]), converted[1].process_group) == (nkt.SyncBatchNorm, "group")
     assert type(converted[2]) is nn.LayerNorm
-    assert type(nkt.convert(nn.SyncBatchNorm(4))) is nkt.SyncBatchNorm
+    assert runs_on_kernels(nkt.convert(nn.SyncBatchNorm(4))(torch.randn(3, 4)))
+    assert (
+        type(nkt.SyncBatchNorm.convert_sync_batchnorm(nkt.convert(model()))[1]) is nkt.SyncBatchNorm
+    )
 
     layers = nn.Sequential(nn.BatchNorm1d(4), type("Fused", (nn.BatchNorm1d,), {})(4))
     with pytest.raises(TypeError, match="1 is a Fused"):

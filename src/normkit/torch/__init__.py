@@ -1,8 +1,8 @@
-"""Drop-in norm layers for PyTorch. `convert(model)` swaps a model's own for them."""
+"""Drop-in norm layers for PyTorch. `convert(model)` makes a model's own run on normkit."""
 
 from normkit.torch import _stored as _stored
 from normkit.torch import functional
-from normkit.torch._convert import convert, report
+from normkit.torch._convert import convert, report, revert
 from normkit.torch._modules import (
     BatchNorm1d,
     BatchNorm2d,
@@ -30,6 +30,7 @@ __all__ = [
     "convert",
     "functional",
     "report",
+    "revert",
 ]
 
 # Pickles name a class by its module, and only public names stay where they are.

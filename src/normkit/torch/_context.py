@@ -28,6 +28,12 @@ def watched() -> bool:
     return transformed() or is_in_torch_dispatch_mode() or _is_tracing()
 
 
+def making_graph() -> bool:
+    """Whether `make_fx` records the call for another tool than `torch.compile`."""
+    recording = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+    return recording and not torch.compiler.is_compiling()
+
+
 def direct(tensors: tuple[Any, ...]) -> bool:
     """Whether kernels may work on these tensors' memory, as nothing needs to see them do it."""
     return PLAIN.issuperset(map(type, tensors)) and not watched()

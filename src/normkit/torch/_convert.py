@@ -1,124 +1,150 @@
-"""Swaps a model's norm layers by changing their class, which keeps all else about them."""
+"""Decides which layers of a model run on normkit. Each keeps its class and all else about it."""
 
 from __future__ import annotations
 
 import inspect
-from functools import cache
+import warnings
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
+from torch.nn.modules.instancenorm import _InstanceNorm
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from normkit.torch import _modules
+from normkit.torch._converted import FORWARDS, methods_for
+from normkit.torch._custom import NO_NORM, Readings, obstacle_of
+from normkit.torch._layers import MISSED
 from normkit.torch._modules import NormkitLayer, named_layers
-from normkit.torch._sync import SyncBatchNorm
+from normkit.torch._overrides import STATE, overridden, override, place_of_forward, restore
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_OURS: dict[type, type] = {
-    nn.LayerNorm: _modules.LayerNorm,
-    nn.RMSNorm: _modules.RMSNorm,
-    nn.GroupNorm: _modules.GroupNorm,
-    nn.BatchNorm1d: _modules.BatchNorm1d,
-    nn.BatchNorm2d: _modules.BatchNorm2d,
-    nn.BatchNorm3d: _modules.BatchNorm3d,
-    nn.InstanceNorm1d: _modules.InstanceNorm1d,
-    nn.InstanceNorm2d: _modules.InstanceNorm2d,
-    nn.InstanceNorm3d: _modules.InstanceNorm3d,
-    nn.SyncBatchNorm: SyncBatchNorm,
-}
-# PyTorch's `forward` works through these methods, and normkit's does not.
-_BYPASSED = ("forward", "_apply_instance_norm", "_handle_no_batch_input")
 SWAPPED = "swapped"
+_PYTORCHS = nn.LayerNorm, nn.RMSNorm, nn.GroupNorm, _NormBase
+# PyTorch's `forward` works through these methods, and normkit's does not.
+_BYPASSED = "_apply_instance_norm", "_handle_no_batch_input"
 
 
 def convert(model: Model) -> Model:
     """Make a model's norm layers run on normkit, in place, and return the model.
 
-    Each layer stays the same object, so its parameters, buffers, hooks, mode and sharing are kept,
-    and so are optimizers and checkpoints. A subclass with its own `forward` is left alone: `report`
-    tells which layers were.
+    A layer counts as a norm by what its `forward` computes, whatever its class. It stays the same
+    object of the same class, so its parameters, buffers, hooks, mode and sharing are kept, and so
+    are optimizers and checkpoints. `report` tells which layers were left alone, and why.
     """
-    if isinstance(model, _Blank):  # `copy.copy` passes it on as it is
-        model = object.__new__(model.kind)
-    is_blank = isinstance(model, nn.Module) and not vars(model)
-    for layer in [model] if is_blank else _layers(model).values():
-        if not isinstance(layer, NormkitLayer) and _obstacle(layer) is None:
-            kind: type = type(layer)
-            layer.__class__ = _converted(kind)
+    if isinstance(model, nn.Module) and "_parameters" not in vars(model):
+        return _convert_blank(model)
+    layers, obstacles = named_layers(model), _obstacles(model)
+    for name, obstacle in obstacles.items():
+        if obstacle is None and not _is_converted(layers[name]):
+            _install(layers[name])
+    if None not in obstacles.values():
+        advice = "normkit.torch.report(model) tells why" if obstacles else "it has no norm layer"
+        warnings.warn(f"convert changed nothing in this model: {advice}", stacklevel=2)
+    return model
+
+
+def revert(model: Model) -> Model:
+    """Undo `convert`, in place, and return the model.
+
+    normkit's own layers become PyTorch's too, unless they have an activation or an `axis`.
+    """
+    for layer in named_layers(model).values():
+        restore(layer)
+        if (plain := _modules.counterpart(layer)) is not None:
+            layer.__class__ = plain
+        if not isinstance(layer, NormkitLayer):
+            vars(layer).pop(MISSED, None)
     return model
 
 
 def report(model: nn.Module) -> dict[str, str]:
-    """For each norm layer in a model, by name: `"swapped"`, or why it does not run on normkit."""
-    return {
-        name: SWAPPED if isinstance(layer, NormkitLayer) else _obstacle(layer) or "not converted"
-        for name, layer in _layers(model).items()
-    }
+    """For each norm layer in a model, by name: `"swapped"`, or why it does not run on normkit.
+
+    Where the answer depends on the input or on an attribute, it is that for the latest call.
+    """
+    layers, found = named_layers(model), {}
+    for name, obstacle in _obstacles(model).items():
+        layer = layers[name]
+        if STATE in vars(layer) and vars(layer)[STATE].recent:
+            obstacle = vars(layer)[STATE].recent[0].obstacle
+        status = SWAPPED if _is_converted(layer) else "not converted"
+        found[name] = status if obstacle is None else f"{_name(layer)}: {obstacle}"
+    return found
 
 
-def _layers(model: nn.Module) -> dict[str, nn.Module]:
-    """PyTorch's norm layers, and layers that only their name shows to be norms."""
-    return {
-        name: layer
-        for name, layer in named_layers(model).items()
-        if isinstance(layer, (*_OURS, _NormBase))
-        or ("Norm" in _name(layer) and next(layer.children(), None) is None)
-    }
+def _is_converted(layer: nn.Module) -> bool:
+    return isinstance(layer, NormkitLayer) or STATE in vars(layer)
+
+
+def _obstacles(model: nn.Module) -> dict[str, str | None]:
+    """For the norms, and for what its class, its name or its formula makes look like one."""
+    found: dict[str, str | None] = {}
+    holders: set[nn.Module] = set()  # of a norm or of weights, which are looked at by themselves
+    layers = named_layers(model)
+    for name, layer in reversed(layers.items()):
+        is_container = any(child in holders for child in layer.children())
+        if isinstance(layer, _PYTORCHS) or _is_converted(layer):
+            found[name] = _obstacle(layer)
+        elif not is_container and not _is_pytorchs(layer):
+            obstacle = _obstacle(layer)
+            if obstacle is None or "Norm" in _name(layer):
+                found[name] = obstacle
+        if is_container or name in found or layer._parameters:
+            holders.add(layer)
+    return {name: found[name] for name in layers if name in found}
+
+
+def _is_pytorchs(layer: nn.Module) -> bool:
+    """Those of its classes that are no norm layers need no reading."""
+    forward = inspect.getattr_static(type(layer), "forward")
+    home = str(getattr(forward, "__module__", None))
+    return home.startswith("torch.nn.") and "Norm" not in _name(layer)
 
 
 def _name(layer: nn.Module) -> str:
     return getattr(layer, "original_name", type(layer).__name__)  # TorchScript hides the class
 
 
-def _original(kind: type) -> type | None:
-    return next((base for base in kind.__mro__ if base in _OURS), None)
-
-
 def _obstacle(layer: nn.Module) -> str | None:
-    kind, original = type(layer), _original(type(layer))
+    if _is_converted(layer):
+        return None
+    if isinstance(layer, torch.jit.ScriptModule):
+        return "it is TorchScript"
     if isinstance(layer, LazyModuleMixin):
-        return f"{kind.__name__} is lazy: run the model once, then convert it"
-    if original is None:
-        return f"{kind.__name__} is not one of the layers that normkit replaces"
-    for method in _BYPASSED:
-        own = inspect.getattr_static(layer, method, None)
-        if own is not inspect.getattr_static(original, method, None):
-            return f"{kind.__name__} has its own {method}"
-    # Parametrizations and FSDP make such classes, and later take them apart by their bases.
-    if kind is not original and kind.__module__.startswith("torch."):
-        return f"{kind.__name__} is a class that PyTorch manages: convert before it is made"
+        return "it is lazy: run the model once, then convert it"
+    if place_of_forward(layer) is None:
+        return "its forward was replaced on the instance"
+    if not inspect.isfunction(forward := inspect.getattr_static(type(layer), "forward")):
+        return NO_NORM
+    if forward not in FORWARDS:
+        return obstacle_of(layer)
+    for method in _BYPASSED * isinstance(layer, _InstanceNorm):
+        if inspect.getattr_static(layer, method) is not getattr(_InstanceNorm, method):
+            return f"it has its own {method}"
     return None
 
 
-@cache
-def _converted(kind: type) -> type:
-    """normkit's layer, or for a subclass of PyTorch's, that subclass with normkit's `forward`."""
-    if kind in _OURS:
-        return _OURS[kind]
-    ours = _OURS[_original(kind)]  # type: ignore[index]
-
-    def reduce(layer: nn.Module, protocol: int) -> tuple[Any, ...]:
-        return convert, (_Blank(kind),), layer.__getstate__()
-
-    members = {"forward": ours.forward, "__reduce_ex__": reduce, "__module__": kind.__module__}  # type: ignore[attr-defined]
-    return type(kind.__name__, (kind, ours), members)
+def _install(layer: nn.Module) -> None:
+    override(layer, {**methods_for(type(layer)), "__reduce_ex__": _reduce}, Readings())
 
 
-class _Blank:
-    """Unpickles as an instance without state, which `convert` then gives its class.
+def _reduce(layer: nn.Module, protocol: int) -> tuple[Any, ...]:
+    """Copies and pickles get methods of their own from `convert`, and name nothing private."""
+    ours = [name for name in overridden(layer) if name == "forward" or hasattr(type(layer), name)]
+    dropped = *ours, STATE, "__prepare_scriptable__"
+    state: Any = layer.__getstate__()
+    kept = {name: value for name, value in state.items() if name not in dropped}
+    return convert, (object.__new__(type(layer)),), kept
 
-    Pickle cannot find a converted subclass by name, and this way needs no private one.
-    """
 
-    def __init__(self, kind: type) -> None:
-        self.kind = kind
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return object.__new__, (self.kind,)
+def _convert_blank(layer: Model) -> Model:
+    _install(layer)
+    return layer
 
 
 def _blank(kind: type) -> Any:
     """Pickles of format 1 name this function."""
-    return object.__new__(_converted(kind))
+    return _convert_blank(object.__new__(kind))

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, strided
 from torch._prims_common import suggest_memory_format
-from torch.compiler import is_exporting
+from torch.compiler import is_dynamo_compiling, is_exporting
 from torch.jit import is_tracing
 
 from normkit._core.options import with_epilogue
-from normkit.torch._context import TRACEABLE
+from normkit.torch._context import TRACEABLE, making_graph
 from normkit.torch._route import route
 from normkit.torch._running import Running, track, tracked_on_gpu
 from normkit.torch._unfused import Epilogue
@@ -26,8 +26,8 @@ _AUTOCAST_TO_FLOAT32 = {
 def left_to_pytorch(x: Any, weight: Any) -> bool:
     """Whether PyTorch's own norm serves a call better, if it has the call's options.
 
-    It knows other devices, layouts and tensor subclasses, and what is traced for TorchScript or
-    ONNX has to run without Python.
+    It knows other devices, layouts and tensor subclasses. What is traced or exported has to run
+    without Python, and tools that rewrite it look for PyTorch's operators.
     """
     return (
         type(x) not in TRACEABLE
@@ -36,8 +36,10 @@ def left_to_pytorch(x: Any, weight: Any) -> bool:
         or not (x.is_cpu or (x.is_cuda and _CUDA_HAS_KERNELS))
         or x.is_nested
         or x.layout is not strided
+        or x.is_quantized
         or is_tracing()
-        or (is_exporting() and torch.onnx.is_in_onnx_export())
+        or is_exporting()
+        or (not is_dynamo_compiling() and making_graph())
     )
 
 
@@ -52,10 +54,14 @@ def standard_layout(x: Tensor) -> Tensor:
     return x if x.is_contiguous() else x.contiguous(memory_format=suggest_memory_format(x))
 
 
-def rows_in_order(x: Tensor) -> bool:
-    """Whether x's result is contiguous anyway. Kernels step over gaps between rows."""
+def row_layout(x: Tensor, centers: bool) -> Tensor:
+    """That of the result of PyTorch's layer or RMS norm. Kernels step over gaps between rows."""
+    if x.is_contiguous():
+        return x
     steps = x.stride()
-    return steps[-1] == 1 and all(steps[axis] >= steps[axis + 1] for axis in range(x.ndim - 1))
+    if steps[-1] == 1 and all(steps[axis] >= steps[axis + 1] for axis in range(x.ndim - 1)):
+        return x
+    return x.contiguous() if centers or x.is_cuda else standard_layout(x)
 
 
 def over_channels(
@@ -75,7 +81,11 @@ def over_channels(
         options, inputs = with_epilogue(options, inputs, *epilogue)
     if running is None:
         return route(options, None, None, False, inputs, None)
-    if x.is_cuda and (y := tracked_on_gpu(options, inputs, running)) is not None:
+    return tracked(options, inputs, running)
+
+
+def tracked(options: tuple[Any, ...], inputs: tuple[Any, ...], running: Running) -> Tensor:
+    if inputs[0].is_cuda and (y := tracked_on_gpu(options, inputs, running)) is not None:
         return y
     y, saved = route(options, None, None, True, inputs, None)
     track(running, saved.fields)

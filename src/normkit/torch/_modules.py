@@ -1,34 +1,34 @@
 """PyTorch's norm layers with another `forward`, which also takes a mask and a skip.
 
-`convert` changes only a layer's class, so these must work with no state beyond PyTorch's.
-Pickles of format 1 name this module.
+Pickles of format 1 name this module, and hold layers with no state beyond PyTorch's.
 """
 
 from __future__ import annotations
 
 import sys
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, fx, nn
-from torch.compiler import is_dynamo_compiling
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
 
 from normkit._core.options import Activation, Axis, checked_activation
-from normkit._math.running import untouched
-from normkit.torch import _unfused, functional
-from normkit.torch._context import transformed
-from normkit.torch._drop_in import by_running, left_to_pytorch, over_channels, standard_layout
-from normkit.torch._running import Running, running_of
+from normkit.torch import _layers, _unfused, functional
 
 
 def named_layers(model: nn.Module) -> dict[str, nn.Module]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}: expected a torch.nn.Module")
     return dict(model.named_modules())
+
+
+def counterpart(layer: Any) -> type | None:
+    """The class of PyTorch's that computes what this layer of normkit's does."""
+    kind = type(layer)
+    if kind.__module__ != "normkit.torch" or layer.fused_activation is not None:
+        return None
+    return getattr(nn, kind.__name__) if getattr(layer, "normalized_axis", None) is None else None
 
 
 def _bias_option(bias: bool) -> dict[str, Any]:
@@ -41,7 +41,7 @@ def _must_be_called(layer: nn.Module, arguments: Any) -> None:
 
 
 class NormkitLayer(nn.Module):
-    # A converted subclass may well have an `activation` of its own.
+    # A subclass may well have an `activation` of its own.
     fused_activation: Activation = None
     fused_negative_slope = 0.01
 
@@ -75,11 +75,24 @@ class NormkitLayer(nn.Module):
     def _get_name(self) -> str:
         return f"normkit.{type(self).__name__}"
 
-    def _as_leaf(self, input: Any, mask: Any, skip: Any) -> Any:
+    def _as_node(self, input: Any, mask: Any, skip: Any) -> Any:
         """Stay one node in a `torch.fx` graph, as PyTorch's layers do."""
+        tracer = input.tracer
         options = {name: t for name, t in (("mask", mask), ("skip", skip)) if t is not None}
-        path = input.tracer.path_of_module(self)
-        return input.tracer.create_proxy("call_module", path, (input,), options)
+        hooked = self._forward_hooks or self._forward_pre_hooks
+        own_forward = type(self).forward.__module__.startswith("normkit.")
+        if self is not tracer.root and not hooked and own_forward:
+            return tracer.create_proxy(
+                "call_module", tracer.path_of_module(self), (input,), options
+            )
+        # The graph already has what hooks and subclasses add. It gets a layer without them.
+        kind = next(k for k in type(self).__mro__ if k.__module__ == "normkit.torch")
+        twin: Any = object.__new__(kind)
+        blank = vars(nn.Module())
+        vars(twin).update(vars(self), **{k: v for k, v in blank.items() if "hook" in k})
+        name = tracer.get_fresh_qualname("_normkit_layer")
+        vars(tracer.root)[name] = twin
+        return tracer.create_proxy("call_module", name, (input,), options)
 
 
 class _OverAxes(NormkitLayer):
@@ -119,7 +132,7 @@ class LayerNorm(_OverAxes, nn.LayerNorm):
         self, input: Tensor, mask: Tensor | None = None, *, skip: Tensor | None = None
     ) -> Tensor:
         if isinstance(input, fx.Proxy):
-            return self._as_leaf(input, mask, skip)
+            return self._as_node(input, mask, skip)
         shape, axis = self.normalized_shape, self.normalized_axis
         return functional.layer_norm(
             input,
@@ -158,7 +171,7 @@ class RMSNorm(_OverAxes, nn.RMSNorm):
         self, x: Tensor, mask: Tensor | None = None, *, skip: Tensor | None = None
     ) -> Tensor:
         if isinstance(x, fx.Proxy):
-            return self._as_leaf(x, mask, skip)
+            return self._as_node(x, mask, skip)
         shape, axis = self.normalized_shape, self.normalized_axis
         return functional.rms_norm(
             x,
@@ -196,7 +209,7 @@ class GroupNorm(NormkitLayer, nn.GroupNorm):
         self, input: Tensor, mask: Tensor | None = None, *, skip: Tensor | None = None
     ) -> Tensor:
         if isinstance(input, fx.Proxy):
-            return self._as_leaf(input, mask, skip)
+            return self._as_node(input, mask, skip)
         groups = self.num_groups
         return functional.group_norm(
             input,
@@ -240,7 +253,6 @@ class _GuardedQconfig:
 
 class BatchNormLayer(NormkitLayer, _BatchNorm):
     qconfig = _GuardedQconfig()
-    _missed: Tensor | None = None  # as in `RUNNING`
 
     def __init__(
         self,
@@ -264,65 +276,21 @@ class BatchNormLayer(NormkitLayer, _BatchNorm):
         self, input: Tensor, mask: Tensor | None = None, *, skip: Tensor | None = None
     ) -> Tensor:
         if isinstance(input, fx.Proxy):
-            return self._as_leaf(input, mask, skip)
-        weight, epilogue = self.weight, self._epilogue(skip)
-        if mask is None and left_to_pytorch(input, weight):
-            _unfused.check(input, epilogue)
-            return _unfused.finished(super().forward(input), epilogue)
-        self._check_input_dim(input)
-        x = standard_layout(input)
-        if self.training:
-            running = self._running()
-        else:
-            running, mean, var = None, self.running_mean, self.running_var
-            if mean is not None or var is not None:
-                return by_running(x, weight, self.bias, self.eps, mask, mean, var, epilogue)
-        return over_channels("batch_norm", x, weight, self.bias, self.eps, mask, running, epilogue)
-
-    def _running(self) -> Running | None:
-        if not self.track_running_stats:
-            return None
-        mean, var = self.running_mean, self.running_var
-        batches, momentum = self.num_batches_tracked, self.momentum
-        if momentum is not None or mean is None or var is None or batches is None:
-            return running_of(mean, var, batches, momentum)
-        return running_of(mean, var, batches, None, self._missed_batches(mean, var, batches))
-
-    def _missed_batches(self, mean: Tensor, var: Tensor, batches: Tensor) -> Tensor:
-        """Of each channel. It is no buffer, as programs pair those up with PyTorch's."""
-        if torch.compiler.is_exporting() or (not is_dynamo_compiling() and transformed()):
-            return untouched(mean, var) * batches  # these can keep no other state
-        missed = self._missed
-        if missed is None or missed.shape != mean.shape or missed.is_meta:
-            missed = untouched(mean, var) * batches.to(mean.device)
-        elif not is_dynamo_compiling() and missed.is_inference() and not mean.is_inference():
-            missed = missed.clone()
-        self._missed = missed = missed.to(mean.device)
-        return missed
+            return self._as_node(input, mask, skip)
+        return _layers.batch_norm(self, input, mask, self._epilogue(skip))
 
     def reset_running_stats(self) -> None:
         super().reset_running_stats()
-        self._recount(None)
+        _layers.recount(self, forget=True)
 
     def _load_from_state_dict(self, *arguments: Any, **options: Any) -> None:
         super()._load_from_state_dict(*arguments, **options)
-        self._recount(None)
+        _layers.recount(self, forget=True)
 
     def _apply(self, *arguments: Any, **options: Any) -> Any:
         super()._apply(*arguments, **options)
-        self._recount(self._missed)
+        _layers.recount(self, forget=False)
         return self
-
-    def _recount(self, known: Tensor | None) -> None:
-        """Ahead of the first call, which would otherwise be compiled twice."""
-        mean, var, batches = self.running_mean, self.running_var, self.num_batches_tracked
-        self._missed = known
-        if self.momentum is None and all(_has_values(each) for each in (mean, var, batches)):
-            self._missed_batches(mean, var, batches)  # type: ignore[arg-type]
-
-
-def _has_values(buffer: Tensor | None) -> bool:
-    return buffer is not None and not buffer.is_meta
 
 
 class BatchNorm1d(BatchNormLayer, nn.BatchNorm1d):
@@ -360,29 +328,10 @@ class _InstanceNormLayer(NormkitLayer, _InstanceNorm):
         self, input: Tensor, mask: Tensor | None = None, *, skip: Tensor | None = None
     ) -> Tensor:
         if isinstance(input, fx.Proxy):
-            return self._as_leaf(input, mask, skip)
-        self._check_input_dim(input)
-        if input.ndim == self._get_no_batch_dim():
-            mask, skip = (each if each is None else each[None] for each in (mask, skip))
-            return _InstanceNormLayer.forward(self, input[None], mask, skip=skip)[0]
-        if input.shape[1] != self.num_features and not self.affine:
-            warnings.warn(
-                f"input has {input.shape[1]} channels, but num_features is {self.num_features}",
-                stacklevel=2,
-            )
-        return functional.instance_norm(
-            input,
-            self.running_mean,
-            self.running_var,
-            self.weight,
-            self.bias,
-            self.training or not self.track_running_stats,
-            self.momentum or 0.0,
-            self.eps,
-            mask=mask,
-            skip=skip,
-            activation=self.fused_activation,
-            negative_slope=self.fused_negative_slope,
+            return self._as_node(input, mask, skip)
+        activation, slope = self.fused_activation, self.fused_negative_slope
+        return _layers.instance_norm(
+            self, input, mask, skip, activation=activation, negative_slope=slope
         )
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.compiler import is_dynamo_compiling, is_exporting
 
 from normkit._calls.operation import prepare, validating
@@ -78,7 +79,7 @@ _TRACKED = Memo(_first_tracked)
 def track(running: Running, fields: Tensor) -> None:
     """Take in the fields of batch or instance norm's moments, unless a checkpoint repeats them."""
     buffers, momentum = (fields, *running[:-1]), running.momentum
-    if is_dynamo_compiling():
+    if is_dynamo_compiling() or type(fields) is FunctionalTensor:
         import normkit.torch._in_graph as in_graph
 
         if not is_exporting():

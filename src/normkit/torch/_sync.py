@@ -17,7 +17,7 @@ from normkit._core.backend import MOMENT_FIELDS
 from normkit._core.operands import Inputs, SavedArrays
 from normkit._core.options import Activation, Options
 from normkit._math.moments import FIELDS, Moments, fields_of, merge_all
-from normkit.torch import _context, _unfused
+from normkit.torch import _context, _layers, _unfused
 from normkit.torch._drop_in import standard_layout
 from normkit.torch._modules import (
     BatchNorm1d,
@@ -26,6 +26,7 @@ from normkit.torch._modules import (
     BatchNormLayer,
     named_layers,
 )
+from normkit.torch._overrides import overridden, restore
 from normkit.torch._running import track
 from normkit.torch._tensors import ARRAYS, number, unpack
 
@@ -60,11 +61,9 @@ class SyncBatchNorm(BatchNormLayer):
         activation: Activation = None,
         negative_slope: float = 0.01,
     ) -> None:
-        super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
-        if not bias:
-            self.register_parameter("bias", None)
+        options: Any = num_features, eps, momentum, affine, track_running_stats, device, dtype
+        super().__init__(*options, bias=bias, activation=activation, negative_slope=negative_slope)
         self.process_group = process_group
-        self._fuse(activation, negative_slope)
 
     _check_input_dim = vars(nn.SyncBatchNorm)["_check_input_dim"]
     _check_non_zero_input_channels = nn.SyncBatchNorm._check_non_zero_input_channels
@@ -72,40 +71,9 @@ class SyncBatchNorm(BatchNormLayer):
     def forward(
         self, input: Tensor, mask: Tensor | None = None, *, skip: Tensor | None = None
     ) -> Tensor:
-        distributed = self.training and dist.is_available() and dist.is_initialized()
-        if isinstance(input, fx.Proxy) or not distributed:
-            return super().forward(input, mask, skip=skip)
-        if dist.get_world_size(self.process_group) <= 1:
-            return super().forward(input, mask, skip=skip)
-        if torch.compiler.is_dynamo_compiling():
-            return torch.compiler.disable(self._synchronized)(input, mask, skip)
-        return self._synchronized(input, mask, skip)
-
-    def _synchronized(self, input: Tensor, mask: Tensor | None, skip: Tensor | None) -> Tensor:
-        inputs = input, self.weight, self.bias, mask, skip
-        if ARRAYS[input.device] is None or not _context.PLAIN.issuperset(map(type, inputs)):
-            if mask is None:
-                _unfused.check(input, epilogue := self._epilogue(skip))
-                y = nn.SyncBatchNorm.forward(self, input)  # type: ignore[arg-type]
-                return _unfused.finished(y, epilogue)
-            raise NotImplementedError("SyncBatchNorm takes masks with plain CPU and CUDA tensors")
-        if _context.transformed():
-            raise NotImplementedError(
-                "SyncBatchNorm does not work under torch.func or forward-mode differentiation"
-            )
-        self._check_input_dim(input)
-        running = self._running()
-        activation = {
-            "activation": self.fused_activation,
-            "negative_slope": self.fused_negative_slope,
-        }
-        options = Options("batch_norm", 1, number(self.eps), **activation)
-        y, fields = NormkitSyncBatchNorm.apply(
-            standard_layout(input), self.weight, self.bias, skip, mask, options, self.process_group
-        )
-        if running is not None:
-            track(running, fields)
-        return y
+        if isinstance(input, fx.Proxy):
+            return self._as_node(input, mask, skip)
+        return batch_norm(self, input, mask, self._epilogue(skip))
 
     @classmethod
     def convert_sync_batchnorm(cls, module: nn.Module, process_group: Any = None) -> nn.Module:
@@ -113,16 +81,52 @@ class SyncBatchNorm(BatchNormLayer):
         layers = {n: m for n, m in named_layers(module).items() if isinstance(m, _BatchNorm)}
         for name, layer in layers.items():
             # One layer that was quietly left out would train on its own rank's statistics.
-            if type(layer) not in (*_PLAIN, SyncBatchNorm) or "forward" in vars(layer):
+            if type(layer) not in (*_PLAIN, SyncBatchNorm) or (
+                "forward" in vars(layer) and "forward" not in overridden(layer)
+            ):
                 raise TypeError(
                     f"{name or 'the module'} is a {type(layer).__name__}, whose own behaviour "
                     "would be lost: expected plain batch norm layers. Replace it with a "
                     "SyncBatchNorm first."
                 )
         for layer in layers.values():
+            restore(layer)
             layer.__class__ = SyncBatchNorm
             layer.process_group = process_group
         return module
+
+
+def batch_norm(layer: Any, input: Tensor, mask: Any, epilogue: _unfused.Epilogue | None) -> Tensor:
+    distributed = layer.training and dist.is_available() and dist.is_initialized()
+    if not distributed or dist.get_world_size(layer.process_group) <= 1:
+        return _layers.batch_norm(layer, input, mask, epilogue)
+    if torch.compiler.is_dynamo_compiling():
+        return torch.compiler.disable(_synchronized)(layer, input, mask, epilogue)
+    return _synchronized(layer, input, mask, epilogue)
+
+
+def _synchronized(layer: Any, input: Tensor, mask: Any, epilogue: Any) -> Tensor:
+    activation, slope, skip = epilogue or (None, 0.01, None)
+    inputs = input, layer.weight, layer.bias, mask, skip
+    if ARRAYS[input.device] is None or not _context.PLAIN.issuperset(map(type, inputs)):
+        if mask is None:
+            _unfused.check(input, epilogue)
+            return _unfused.finished(nn.SyncBatchNorm.forward(layer, input), epilogue)
+        raise NotImplementedError("SyncBatchNorm takes masks with plain CPU and CUDA tensors")
+    if _context.transformed():
+        raise NotImplementedError(
+            "SyncBatchNorm does not work under torch.func or forward-mode differentiation"
+        )
+    layer._check_input_dim(input)
+    running = _layers.running_statistics(layer)
+    eps = number(layer.eps)
+    options = Options("batch_norm", 1, eps, activation=activation, negative_slope=slope)
+    y, fields = NormkitSyncBatchNorm.apply(
+        standard_layout(input), layer.weight, layer.bias, skip, mask, options, layer.process_group
+    )
+    if running is not None:
+        track(running, fields)
+    return y
 
 
 class NormkitSyncBatchNorm(torch.autograd.Function):

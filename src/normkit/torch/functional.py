@@ -25,7 +25,7 @@ from normkit.torch._drop_in import (
     by_running,
     left_to_pytorch,
     over_channels,
-    rows_in_order,
+    row_layout,
     standard_layout,
 )
 from normkit.torch._route import route
@@ -54,8 +54,8 @@ def layer_norm(
         norm = partial(F.layer_norm, input, normalized_shape, eps=eps)
         return unfused(norm, input, (weight, bias), normalized_shape, epilogue)
     options: Any = "layer_norm", _axes(input, normalized_shape, axis), eps
-    if axis is None and not (input.is_contiguous() or rows_in_order(input)):
-        input = input.contiguous()
+    if axis is None and not input.is_contiguous():
+        input = row_layout(input, centers=True)
     inputs: Any = autocast("layer_norm", input), weight, bias, mask
     if epilogue:
         options, inputs = with_epilogue(options, inputs, *epilogue)
@@ -82,8 +82,8 @@ def rms_norm(
     if eps is None:  # the machine epsilon of the dtype that PyTorch computes in
         eps = 2.0**-52 if input.dtype == torch.float64 else 2.0**-23
     options: Any = "rms_norm", _axes(input, normalized_shape, axis), eps
-    if axis is None and not (input.is_contiguous() or rows_in_order(input)):
-        input = input.contiguous() if input.is_cuda else standard_layout(input)
+    if axis is None and not input.is_contiguous():
+        input = row_layout(input, centers=False)
     inputs: Any = autocast("rms_norm", input), weight, None, mask
     if epilogue:
         options, inputs = with_epilogue(options, inputs, *epilogue)

@@ -1,0 +1,87 @@
+"""Runs a graph's convolutions on the CPU in channels-last layout, and the norms between them too.
+
+In the default layout, each convolution reorders its input and its result, forward and backward.
+Inductor makes the same choice, but would convert back and forth around each of normkit's norms.
+Whatever could tell the layout, and the caller, gets the one that it would have had.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from normkit.torch._graphs.effects import Effects
+from normkit.torch._graphs.nodes import asks_size, call_of, cast_source, example, is_floats, same
+
+# Their values do not depend on the layout, and they are no views.
+_INDIFFERENT = frozenset(
+    "add sub mul div neg relu relu6 hardtanh leaky_relu silu gelu mish elu hardswish "  # noqa: SIM905
+    "hardsigmoid sigmoid tanh clamp mean sum cat concat pad interpolate max_pool2d avg_pool2d "
+    "adaptive_avg_pool2d conv2d conv_transpose2d".split()
+)
+ANY_LAYOUT = "normkit_any_layout"  # in the `meta` of a norm over channels, and of its preparations
+
+
+def turn_channels_last(graph: Graph) -> None:
+    nodes, effects = list(graph.nodes), Effects(graph)
+    if not effects.examples_hold or not any(map(_feeds_norm, filter(_gains, nodes))):
+        return
+    turned: set[Node] = set()  # those that may not have their example's layout
+    copies: dict[Node, Node] = {}  # each in the other layout, of a value that nothing changes
+
+    def use_copy(node: Node, source: Node, layout: Any) -> None:
+        with graph.inserting_before(node):
+            copy = copies.get(source) or graph.call_method(
+                "contiguous", (source,), {"memory_format": layout}
+            )
+        if not effects.changed_after(node, [source]):
+            copies[source] = copy
+        node.replace_input_with(source, copy)
+
+    for node in nodes:
+        sources = [each for each in node.all_input_nodes if each in turned]
+        if asks_size(node) or not (sources or _gains(node)):
+            continue
+        if not _is_indifferent(node):
+            for source in sources:
+                use_copy(node, source, torch.contiguous_format)
+            continue
+        for source in [each for each in node.all_input_nodes if each not in turned]:
+            if source in copies or (_gains(node) and source is node.args[0]):
+                use_copy(node, source, torch.channels_last)
+        if _stays_whole(node, effects):
+            turned.add(node)
+            continue
+        with graph.inserting_after(node):
+            own = graph.call_method("contiguous", (node,))
+        for user in [user for user in node.users if user is not own]:
+            user.replace_input_with(node, own)
+
+
+def _gains(node: Node) -> bool:
+    if call_of(node).name != "conv2d" or not node.args or not is_floats(node):
+        return False
+    y = example(node)
+    return y.is_cpu and y.ndim == 4 and y.is_contiguous() and not same(y.shape[2:], (1, 1))
+
+
+def _feeds_norm(node: Node) -> bool:
+    return any(ANY_LAYOUT in user.meta for user in node.users)
+
+
+def _is_indifferent(node: Node) -> bool:
+    value, call = example(node), call_of(node)
+    if ANY_LAYOUT in node.meta:
+        return value is None or value.is_contiguous()
+    known = call.name in _INDIFFERENT or cast_source(node) is not None
+    return known and "out" not in node.kwargs and is_floats(node) and value.is_contiguous()
+
+
+def _stays_whole(node: Node, effects: Effects) -> bool:
+    """Whether a copy of it would be as good: nothing changes it, but for its only reader."""
+    if not effects.changed_after(node, [node]):
+        return True
+    users = list(node.users)
+    return len(users) == 1 and call_of(users[0]).in_place and _is_indifferent(users[0])
