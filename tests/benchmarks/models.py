@@ -1,100 +1,105 @@
-"""Times two whole models before and after `normkit.torch.convert`.
+"""Times a training step of whole models: python -m tests.benchmarks.models --help
 
-    python -m tests.benchmarks.models [--json FILE] [-k REGEX] [--rounds N]
-
-Each timing has a process of its own, since the two share an allocator otherwise.
+Each contender has a process of its own, since they would share an allocator otherwise. They take
+turns, so that a drifting machine treats them alike. A step is forward, loss and backward.
 """
 
 import argparse
 import json
-import multiprocessing
 import re
 import statistics
 import sys
 import time
-from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
-from .compare import environment, speedups
-from .workloads import PASSES
+from . import worker
 
-CASES = {
-    "distilgpt2 (4, 128)": ("distilbert/distilgpt2", (4, 128)),
-    "resnet-50 (8, 3, 224, 224)": ("microsoft/resnet-50", (8, 3, 224, 224)),
-    "resnet-50 (8, 3, 224, 224) channels-last": ("microsoft/resnet-50", (8, 3, 224, 224)),
+CONTENDERS = {
+    "eager": None,
+    "inductor": {"backend": "inductor"},
+    "convert": None,
+    "backend": {"backend": "normkit"},
+    "recompute": {"backend": "normkit", "options": {"recompute": True}},
+    "then-inductor": {"backend": "normkit", "options": {"then": "inductor"}},
 }
-CONTENDERS = ("torch", "normkit-torch")
-REPEATS = 3
+_loaded = {}  # in a worker
 
 
-def load(case):
-    import torch
-    from transformers import AutoModelForCausalLM, AutoModelForImageClassification, logging
-
-    logging.disable_progress_bar()
-    logging.set_verbosity_error()
-    torch.manual_seed(0)
-    name, shape = CASES[case]
-    if len(shape) == 2:
-        tokens = torch.randint(50257, shape)
-        return AutoModelForCausalLM.from_pretrained(name), tokens, tokens
-    layout = torch.channels_last if "channels-last" in case else torch.contiguous_format
-    model = AutoModelForImageClassification.from_pretrained(name).to(memory_format=layout)
-    return model, torch.randn(shape).to(memory_format=layout), torch.randint(1000, shape[:1])
-
-
-def measure(case, contender):
-    """Seconds for each repeat of inference, and of a training step without the optimizer."""
+def prepared(network, contender):
     import torch
 
-    model, inputs, labels = load(case)
-    if contender == "normkit-torch":
+    if contender == "convert":
         from normkit.torch import convert
 
-        convert(model)
-
-    @torch.inference_mode()
-    def infer():
-        model.eval()(inputs)
-
-    def train():
-        model.train().zero_grad()
-        model(inputs, labels=labels).loss.backward()
-
-    def seconds(step):
-        start = time.perf_counter()
-        step()
-        return time.perf_counter() - start
-
-    # The first two calls compile kernels and settle the allocators.
-    return [[seconds(step) for _ in range(2 + REPEATS)][2:] for step in (infer, train)]
+        return convert(network.model)
+    options = CONTENDERS[contender]
+    return torch.compile(network.model, **options) if options else network.model
 
 
-def compare(case, rounds):
-    samples = {(direction, name): [] for direction in PASSES for name in CONTENDERS}
-    context = multiprocessing.get_context("spawn")
-    for name in CONTENDERS * rounds:
-        with ProcessPoolExecutor(1, context) as process:
-            results = process.submit(measure, case, name).result()
-        for direction, repeats in zip(PASSES, results, strict=True):
-            samples[direction, name] += repeats
-    for direction in PASSES:
-        seconds = {name: statistics.median(samples[direction, name]) for name in CONTENDERS}
-        yield {"case": case, "pass": direction, "seconds": seconds, "speedup": speedups(seconds)}
+def step(network, run):
+    start = time.perf_counter()
+    network.model.zero_grad()
+    network.loss(run).backward()
+    return time.perf_counter() - start
+
+
+def load(case, contender):
+    """The seconds of the first step, and the bytes that a step keeps for backward."""
+    import torch
+
+    from .zoo.networks import NETWORKS, saved_bytes
+
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    network = NETWORKS[case]()
+    start = time.perf_counter()
+    step(network, run := prepared(network, contender))
+    first = time.perf_counter() - start
+    kept, loss = saved_bytes(network, run)
+    loss.backward()
+    _loaded.update(network=network, run=run)
+    return first, kept
+
+
+def two_steps():
+    """The seconds of the second. The first warms the caches, and outlasts others' spinning."""
+    return [step(**_loaded) for _ in range(2)][1]
+
+
+def compare(case, processes, rounds):
+    row = {"case": case, "first_step": {}, "bytes": {}}
+    for name, process in processes.items():
+        row["first_step"][name], row["bytes"][name] = process.submit(load, case, name).result()
+    samples = {name: [] for name in processes}
+    for _ in range(rounds):
+        for name, process in processes.items():
+            samples[name].append(process.submit(two_steps).result())
+    return row | {"seconds": {name: statistics.median(each) for name, each in samples.items()}}
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("-k", default="", metavar="REGEX", help="only the cases that match")
-    parser.add_argument("--rounds", type=int, default=2, help="processes for each timing")
-    parser.add_argument("--json", type=Path, help="write the results here")
-    options = parser.parse_args()
-    rows = []
-    for case in filter(re.compile(options.k).search, CASES):
-        for row in compare(case, options.rounds):
-            times = ", ".join(f"{name} {s * 1e3:.0f} ms" for name, s in row["seconds"].items())
-            print(f"{case}, {row['pass']}: {times}, {row['speedup']['normkit-torch']:.2f}x")
-            rows.append(row)
+    from .compare import environment
+    from .zoo.networks import NETWORKS
+
+    parser = argparse.ArgumentParser(prog="python -m tests.benchmarks.models", description=__doc__)
+    add = parser.add_argument
+    add("-k", default="", metavar="REGEX", help="only the models that match")
+    add("-c", "--contenders", nargs="+", choices=list(CONTENDERS), default=list(CONTENDERS))
+    add("--rounds", type=int, default=7, help="timed steps of each contender")
+    add("--json", type=Path, help="write the results here")
+    options, rows = parser.parse_args(), []
+    with ExitStack() as stack:
+        names = dict.fromkeys(["eager", *options.contenders])
+        processes = {name: stack.enter_context(worker.start()) for name in names}
+        for case in filter(re.compile(options.k).search, NETWORKS):
+            rows.append(row := compare(case, processes, options.rounds))
+            seconds, kept = row["seconds"], row["bytes"]
+            print(f"{case}: eager {seconds['eager'] * 1e3:.0f} ms, {kept['eager'] / 1e6:.0f} MB")
+            for name in list(names)[1:]:
+                speedup, share = seconds["eager"] / seconds[name], kept[name] / kept["eager"]
+                first = f"first step {row['first_step'][name]:.1f} s"
+                print(f"  {name:14}{speedup:.2f}x, {share:.3f} of the memory, {first}", flush=True)
     if options.json:
         report = {"module": __spec__.name, "arguments": sys.argv[1:], **environment(), "rows": rows}
         options.json.write_text(json.dumps(report, indent=1) + "\n")

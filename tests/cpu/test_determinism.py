@@ -48,7 +48,7 @@ def test_any_number_of_threads_gives_the_same_bits(shaped, dtype, monkeypatch, f
     # Numba runs more logical threads than it has real ones in turn.
     threads_at_once = _Threads()
     monkeypatch.setattr(kernels, "THREADS", threads_at_once)
-    monkeypatch.setattr(kernels, "_SLOWEST", 1.0)  # so a plan's first call takes the threads
+    monkeypatch.setattr(kernels, "SLOWEST", 1.0)  # so a plan's first call takes the threads
     case, backend = draw(shaped, dtype, mean=3), BACKENDS["cpu"]()
     threads_at_once.cap = 1
     expected = case.check(backend)

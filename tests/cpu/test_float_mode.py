@@ -22,7 +22,7 @@ def test_flushing_subnormals_changes_nothing(team, cap, monkeypatch, fresh_plans
     if team == "own":
         threads.chosen = choice.Team("own", own_team().address, lambda: cap, is_final=True)
     monkeypatch.setattr(kernels, "THREADS", threads)
-    monkeypatch.setattr(kernels, "_SLOWEST", 1.0)  # so a plan's first call takes the threads
+    monkeypatch.setattr(kernels, "SLOWEST", 1.0)  # so a plan's first call takes the threads
     case = draw(call("layer", 700, 768), sd=1, eps=0)
     case.x, case.dy = case.x * np.float32(1e-39), case.dy * np.float32(1e-39)
     expected = case.check(Cpu())

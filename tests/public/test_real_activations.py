@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 import torch
 
+from tests.benchmarks.zoo.vision import allow_torchvision
 from tests.contract.cases import LAYOUTS, Case
 
+allow_torchvision()  # transformers imports it
 pytestmark = pytest.mark.download
 
 TEXT = (

@@ -227,7 +227,7 @@ def test_set_num_threads_is_followed(monkeypatch):
     monkeypatch.setattr(THREADS, "cap", 2)
     monkeypatch.setattr(THREADS, "rest_until", 0)
     monkeypatch.setattr(THREADS, "team", lambda: caps.append(torch.get_num_threads()) or 0)
-    monkeypatch.setattr(kernels, "_SLOWEST", 1.0)  # so a plan's first call takes the threads
+    monkeypatch.setattr(kernels, "SLOWEST", 1.0)  # so a plan's first call takes the threads
     before = torch.get_num_threads()
     try:
         for count in (1, 2):
