@@ -96,6 +96,14 @@ def test_moments_of_any_sizes(plans):
     assert len(plans) < 6
 
 
+def test_a_mask_whose_readings_agree_is_not_ambiguous(plans):
+    for length in range(40, 50):
+        x, valid = normal(1, 1, length), np.arange(length)[None] < 30
+        found = nk.moments(x, axis=-1, mask=valid)
+        np.testing.assert_allclose(found.var, x[..., :30].var(-1), rtol=1e-5)
+    assert len(plans) < 6
+
+
 @pytest.mark.parametrize(
     "layout",
     ["n 1 1 c 1", "n c t 1 1 across", "1 n c 1 t", "1 t c 1 1", "n 1 g c t", "n t g c 1"],

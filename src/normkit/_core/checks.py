@@ -113,11 +113,11 @@ def mask_shape(
     if len(mask) == len(x) and all(size in (1, full) for size, full in zip(mask, x, strict=True)):
         return mask
     shapes = {axes: tuple(n for axis, n in enumerate(x) if axis not in axes) for axes in absent}
-    readings = {
-        tuple(1 if axis in axes else size for axis, size in enumerate(x))
-        for axes, short in shapes.items()
-        if short == mask
-    }
+    readings = []  # a set would tell equal sizes of a trace apart
+    for axes, short in shapes.items():
+        reading = tuple(1 if axis in axes else size for axis, size in enumerate(x))
+        if short == mask and reading not in readings:
+            readings.append(reading)
     if len(readings) > 1:
         options = " or ".join(map(str, sorted(readings)))
         raise ValueError(f"mask of shape {mask} is ambiguous for x of shape {x}: give {options}")
