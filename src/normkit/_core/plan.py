@@ -167,7 +167,7 @@ def make_plan(options: Options, inputs: Any, on_cpu: bool = False) -> Plan:
     layout = problem.layout
     if norm.normalizes and not norm.over_channels and layout.size == layout.batch * layout.depth:
         problem = replace(problem, gaps=gaps(x, forms["x"], layout.depth))
-    elif on_cpu and problem.sets == 1:
+    elif on_cpu and copied["x"] and problem.sets == 1:
         problem = replace(problem, gaps=gaps(x, forms["x"], gapless_run(layout)))
     if problem.gaps:
         forms["x"], copied["x"] = x, False
