@@ -355,6 +355,20 @@ def test_pytorchs_convert_sync_batchnorm_does_not_drop_an_activation(kind, attri
     assert nkt.SyncBatchNorm.convert_sync_batchnorm(fused).fused_activation == "relu"
 
 
+@pytest.mark.parametrize("kind", [nkt.BatchNorm1d, nkt.SyncBatchNorm])
+@pytest.mark.parametrize("fuse", [nn.utils.fuse_conv_bn_eval, nn.utils.fuse_linear_bn_eval])
+def test_pytorchs_folding_does_not_drop_an_activation(kind, fuse):
+    is_linear = fuse is nn.utils.fuse_linear_bn_eval
+    before = (nn.Linear(4, 4) if is_linear else nn.Conv1d(4, 4, 1)).eval()
+    norm, x = kind(4, activation="relu").eval(), torch.randn((6, 4) if is_linear else (6, 4, 1))
+    norm.eps = 0.5
+    expected = norm(before(x))
+    with pytest.raises(TypeError, match=f"{fuse.__name__} would drop the activation"):
+        fuse(before, norm)
+    norm.fused_activation = None
+    torch.testing.assert_close(fuse(before, norm)(x).relu(), expected)
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
 @pytest.mark.parametrize("kind", [nkt.BatchNorm2d, nkt.LayerNorm])
 def test_eager_quantization_does_not_drop_an_activation(kind):

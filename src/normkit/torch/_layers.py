@@ -25,14 +25,16 @@ def batch_norm(layer: Any, input: Tensor, mask: Any, epilogue: _unfused.Epilogue
         _unfused.check(input, epilogue)
         return _unfused.finished(_BatchNorm.forward(layer, input), epilogue)
     layer._check_input_dim(input)
-    x = standard_layout(input)
+    x, own = standard_layout(input), layer.__dict__
+    # A tiny call would feel the guard on this attribute of normkit's layers.
+    eps = own["eps"] if "eps" in own else layer.eps  # noqa: SIM401
     if layer.training:
         running = running_statistics(layer)
     else:
         running, mean, var = None, layer.running_mean, layer.running_var
         if mean is not None or var is not None:
-            return by_running(x, weight, layer.bias, layer.eps, mask, mean, var, epilogue)
-    return over_channels("batch_norm", x, weight, layer.bias, layer.eps, mask, running, epilogue)
+            return by_running(x, weight, layer.bias, eps, mask, mean, var, epilogue)
+    return over_channels("batch_norm", x, weight, layer.bias, eps, mask, running, epilogue)
 
 
 def running_statistics(layer: Any) -> Running | None:

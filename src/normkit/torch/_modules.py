@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, fx, nn
+from torch.compiler import is_dynamo_compiling
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
 
@@ -224,35 +225,49 @@ class GroupNorm(NormkitLayer, nn.GroupNorm):
         )
 
 
-class _GuardedQconfig:
-    """An ordinary attribute, except to `convert_sync_batchnorm`, which offers no other hook.
+class _Guarded:
+    """An ordinary attribute, except to those of PyTorch's tools that would drop the activation.
 
-    It takes the reader's name to tell: `quantize_dynamic` reads it too, and leaves norms alone.
+    They offer no other hook, and it takes the reader's name to tell: `quantize_dynamic` also reads
+    `qconfig`, but leaves norms alone.
     """
+
+    def __init__(self, *tools: str, advice: str) -> None:
+        self._tools, self._advice = tools, advice
+
+    def __set_name__(self, kind: type, name: str) -> None:
+        self._name = name
 
     def __get__(self, layer: Any, kind: type | None = None) -> Any:
         if layer is None:
             return self
-        if layer.fused_activation and sys._getframe(1).f_code.co_name == "convert_sync_batchnorm":
-            raise TypeError(
-                f"this convert_sync_batchnorm would drop the activation of {layer}: call "
-                "normkit.torch.SyncBatchNorm.convert_sync_batchnorm(model) instead. In Lightning, "
-                "also leave sync_batchnorm=False."
-            )
-        if "qconfig" not in vars(layer):
-            raise AttributeError("qconfig")
-        return vars(layer)["qconfig"]
+        if layer.fused_activation and not is_dynamo_compiling():
+            reader = sys._getframe(1).f_code.co_name
+            if reader in self._tools:
+                raise TypeError(f"{reader} would drop the activation of {layer}: {self._advice}")
+        if self._name not in (own := layer.__dict__):
+            raise AttributeError(self._name)
+        return own[self._name]
 
     def __set__(self, layer: nn.Module, value: Any) -> None:
-        vars(layer)["qconfig"] = value
+        vars(layer)[self._name] = value
 
     def __delete__(self, layer: nn.Module) -> None:
-        if vars(layer).pop("qconfig", self) is self:
-            raise AttributeError("qconfig")
+        if vars(layer).pop(self._name, self) is self:
+            raise AttributeError(self._name)
 
 
 class BatchNormLayer(NormkitLayer, _BatchNorm):
-    qconfig = _GuardedQconfig()
+    qconfig = _Guarded(
+        "convert_sync_batchnorm",
+        advice="call normkit.torch.SyncBatchNorm.convert_sync_batchnorm(model) instead. In "
+        "Lightning, also leave sync_batchnorm=False.",
+    )
+    eps: Any = _Guarded(
+        "fuse_conv_bn_eval",
+        "fuse_linear_bn_eval",
+        advice="set its fused_activation to None, and apply the activation after the fused layer.",
+    )
 
     def __init__(
         self,
