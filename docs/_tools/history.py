@@ -29,6 +29,7 @@ TITLES = {
     "history.Layers.time_call": "Layer objects on NumPy arrays",
     "history.PyTorch.time_call": "Layer norm on PyTorch tensors",
     "history.VariableLengths.time_calls": "10,000 shapes in PyTorch",
+    "history.Models.time_step": "A training step in PyTorch",
     "history.Jax.time_call": "Layer norm on JAX arrays",
     "history.Memory.peakmem_forward_and_backward": "Peak memory",
     "history.Start.timeraw_cold": "First call, compiling",

@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 import gpu
 import history
 import jinja2
+import models
 import not_found
 import pictures
 import results
@@ -65,6 +66,7 @@ def on_page_markdown(markdown, page, config, files):
         "experiment": lambda name: results.Experiment(name, language),
         "gpu": gpu.Gpu(language),
         "history": history.History(language, get_relative_url("history/", page.url)),
+        "models": models.Models(language),
         "runs": speed.Runs(language),
         "speed": lambda name: speed.Run(name, language),
     }

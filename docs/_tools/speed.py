@@ -18,17 +18,43 @@ TITLES = {
     "fused-fresh": "Fused, random shapes",
     "options": "Options",
     "interfaces": "Interfaces",
-    "models": "Whole models",
 }
 
 
-class Run:
-    """One file. A row has a case, a pass, each contender's seconds and each interface's speedup."""
+class Report:
+    """One file, and how it was measured."""
 
     def __init__(self, name, language):
         self.name, self.say = name, language
         self.report = json.loads((MEASUREMENTS / f"{name}.json").read_text())
         self.rows = self.report["rows"]
+
+    def ratio(self, value):
+        return "&ndash;" if value is None else f"{self.say.fixed(value, 2)}&times;"
+
+    @property
+    def setup(self):
+        module = self.report.get("module", "tests.benchmarks.compare")
+        arguments = list(self.report["arguments"])
+        if "--json" in arguments:
+            arguments[arguments.index("--json") + 1] = f"docs/measurements/{self.name}.json"
+        command = shlex.join(["python", "-m", module, *arguments])
+        return f"```sh\n{command}\n```\n\n{hardware(self.report, self.say)}"
+
+    @property
+    def machine(self):
+        return processor(self.report, self.say)
+
+    @property
+    def commit(self):
+        return self.report.get("commit")
+
+
+class Run(Report):
+    """A row has a case, a pass, each contender's seconds and each interface's speedup."""
+
+    def __init__(self, name, language):
+        super().__init__(name, language)
         self.title = language(TITLES[name])
         self.passes = _distinct(row["pass"] for row in self.rows)
         self.contenders = _distinct(name for row in self.rows for name in row["seconds"])
@@ -42,9 +68,6 @@ class Run:
             for row in self.rows
             if interface in row["speedup"] and direction in (None, row["pass"])
         }
-
-    def ratio(self, value):
-        return "&ndash;" if value is None else f"{self.say.fixed(value, 2)}&times;"
 
     @property
     def mean(self):
@@ -66,23 +89,6 @@ class Run:
     def over_floor(self):
         times = [row["seconds"] for row in self.rows]
         return self.ratio(geometric_mean(each["normkit"] / each["floor"] for each in times))
-
-    @property
-    def setup(self):
-        module = self.report.get("module", "tests.benchmarks.compare")
-        arguments = list(self.report["arguments"])
-        if "--json" in arguments:
-            arguments[arguments.index("--json") + 1] = f"docs/measurements/{self.name}.json"
-        command = shlex.join(["python", "-m", module, *arguments])
-        return f"```sh\n{command}\n```\n\n{hardware(self.report, self.say)}"
-
-    @property
-    def machine(self):
-        return processor(self.report, self.say)
-
-    @property
-    def commit(self):
-        return self.report.get("commit")
 
     @property
     def table(self):

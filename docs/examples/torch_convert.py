@@ -4,23 +4,18 @@ from torch import nn
 import normkit.torch
 
 
-class ShiftedNorm(nn.LayerNorm):
+class RootNorm(nn.Module):
+    def __init__(self, width, eps_inside):
+        super().__init__()
+        self.weight, self.eps_inside = nn.Parameter(torch.ones(width)), eps_inside
+
     def forward(self, x):
-        return super().forward(x) + 1
+        square = x.pow(2).mean(-1, keepdim=True)
+        root = (square + 1e-6).sqrt() if self.eps_inside else square.sqrt() + 1e-6
+        return self.weight * (x / root)
 
 
-model = nn.Sequential(nn.Conv1d(3, 8, 1), nn.BatchNorm1d(8), nn.LayerNorm(5), ShiftedNorm(5))
-optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-
+model = nn.Sequential(nn.Conv1d(3, 8, 1), nn.BatchNorm1d(8), RootNorm(5, True), RootNorm(5, False))
 normkit.torch.convert(model)
 for name, outcome in normkit.torch.report(model).items():
     print(name, outcome)
-
-model(torch.randn(4, 3, 5)).square().mean().backward()
-optimizer.step()
-
-# Padding stays out of the statistics.
-x = torch.tensor([[[4.0, 5, 6, 7]], [[8, torch.nan, torch.nan, torch.nan]]])
-norm = normkit.torch.BatchNorm1d(1, momentum=1)
-norm(x, mask=torch.arange(4) < torch.tensor([[4], [1]]))
-print(norm.running_mean, norm.running_var)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import normkit as nk
 
-from . import compare, worker
+from . import compare, models, worker
 from .workloads import BOTH, COMMON, FUSED, PASSES, Workload
 
 
@@ -141,6 +141,26 @@ class VariableLengths(_Timed):
     def time_calls(self, contender, layer):
         for x in self.inputs:
             self.layer(x)
+
+
+class Models(_Timed):
+    """A training step of four inverted residual blocks, as MobileNet and EfficientNet have."""
+
+    version = "1"
+    params = ("eager", "convert", "backend", "recompute")
+    param_names = ("route",)
+    timeout = 300
+
+    def setup(self, route):
+        require(installed("normkit.torch") and installed("normkit.torch._backend"))
+        from .zoo.networks import inverted_residuals
+
+        self.network = inverted_residuals(8)
+        self.run = models.prepared(self.network, route)
+        self.time_step(route)
+
+    def time_step(self, route):
+        models.step(self.network, self.run)
 
 
 class Jax(_Calls):

@@ -68,7 +68,9 @@ def two_steps():
 
 
 def compare(case, processes, rounds):
-    row = {"case": case, "first_step": {}, "bytes": {}}
+    from .zoo.networks import BATCH_NORM
+
+    row = {"case": case, "batch_norm": case in BATCH_NORM, "first_step": {}, "bytes": {}}
     for name, process in processes.items():
         row["first_step"][name], row["bytes"][name] = process.submit(load, case, name).result()
     samples = {name: [] for name in processes}

@@ -86,9 +86,10 @@ def test_the_headline_says_what_it_was_measured_on(page, language):
     cpu, cores = REPORTS["common"]["cpu"], REPORTS["common"]["cores"]
     for path in ("", "performance/"):
         page.goto(FOLDERS[language] + path)
-        text = page.locator("article > p", has_text="\N{MULTIPLICATION SIGN}").first.inner_text()
-        assert re.search(rf"{re.escape(cpu)}\W+{cores} ", text)
-        assert "NumPy" in text and ("GPU" in text or "gpu" in REPORTS)
+        texts = page.locator("article > p", has_text="\N{MULTIPLICATION SIGN}").all_inner_texts()
+        first, of_norms = texts[0], next(text for text in texts if "NumPy" in text)
+        assert all(re.search(rf"{re.escape(cpu)}\W+{cores} ", text) for text in (first, of_norms))
+        assert "GPU" in first or "gpu" in REPORTS
 
 
 @each_language

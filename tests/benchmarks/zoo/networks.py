@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+from torch import nn
 
 from .vision import allow_torchvision
 
@@ -36,6 +37,26 @@ def _classifier(model, batch, size, channels_last):
     images = torch.randn(batch, 3, size, size).to(memory_format=layout)
     labels = torch.randint(1000, (batch,))
     return Network(model.to(memory_format=layout), lambda run: F.cross_entropy(run(images), labels))
+
+
+class _InvertedResidual(nn.Sequential):
+    def __init__(self, width, inner):
+        super().__init__(
+            *(nn.Conv2d(width, inner, 1, bias=False), nn.BatchNorm2d(inner), nn.SiLU()),
+            nn.Conv2d(inner, inner, 3, padding=1, groups=inner, bias=False),
+            *(nn.BatchNorm2d(inner), nn.SiLU()),
+            *(nn.Conv2d(inner, width, 1, bias=False), nn.BatchNorm2d(width)),
+        )
+
+    def forward(self, x):
+        return x + super().forward(x)
+
+
+def inverted_residuals(batch):
+    """It needs no package but PyTorch, so it stays the same throughout the history."""
+    images = torch.randn(batch, 24, 28, 28)
+    model = nn.Sequential(*(_InvertedResidual(24, 144) for _ in range(4)))
+    return Network(model, lambda run: run(images).square().mean())
 
 
 def unet(batch, size=64, widths=(64, 128)):
