@@ -36,6 +36,7 @@ jobs:
         run: |
           pip install -e ".[test]"
           pytest -n 2
+          pytest -n 2 -m thorough
       - name: Run the contract suite, as the tests' PyTorch has no wheel for this Python
         if: matrix.python == '3.15'
         shell: bash

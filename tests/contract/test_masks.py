@@ -62,6 +62,7 @@ def test_a_masked_features_weight_may_be_nan(backend, call):
 
 
 @in_turn("call, kind, dtype", CALLS, ["positions", "elements"], ["float64", "float16", "bfloat16"])
+@pytest.mark.thorough
 def test_dtypes(backend, call, dtype, kind):
     add_mask(draw(call, DTYPES[dtype], mean=20), kind).check(backend)
 

@@ -4,6 +4,7 @@ from functools import partial
 
 import ml_dtypes
 import numpy as np
+import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
@@ -40,6 +41,7 @@ def layouts(rank):
 
 @settings(max_examples=400)
 @given(each=calls(), dtype=st.sampled_from(list(DTYPES)), data=st.data())
+@pytest.mark.thorough
 def test_any_call(backend, each, dtype, data):
     sd = 10.0 ** data.draw(st.integers(-2, 0) if dtype == "float16" else st.integers(-15, 15))
     mean = sd * data.draw(st.sampled_from([0, 1, -30, 1e4]))

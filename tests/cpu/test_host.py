@@ -49,6 +49,7 @@ def python(*arguments, **environment):
         ("at_the_recursion_limit", "omp"),
     ],
 )
+@pytest.mark.thorough
 def test_scenario(scenario, layer):
     if layer == "tbb" and os.uname().machine != "x86_64":
         pytest.skip("the tbb package is for x86-64")
@@ -73,6 +74,7 @@ def test_a_first_compile_under_a_fake_clock(tmp_path):
     assert python(script, "under_a_fake_clock", NUMBA_CACHE_DIR=str(tmp_path)) == "unharmed"
 
 
+@pytest.mark.thorough
 def test_a_processor_without_vector_extensions():
     """It lacks FMA and float16 conversions, and has narrower vectors."""
     tests = "tests/cpu/test_halves.py", "tests/contract/test_smoke.py::test_each_family"

@@ -89,6 +89,7 @@ def guarded_results_and_scratch(monkeypatch, fresh_plans):
     ["float32", "float64", "bfloat16"],
     always=lambda small_caches, mask, dtype: dtype == "float32",
 )
+@pytest.mark.thorough
 def test_arrays_that_end_at_an_unreadable_page(call, dtype, mask, small_caches, monkeypatch):
     if small_caches:
         pretend_caches(monkeypatch, first=1024, last=1)
@@ -123,6 +124,7 @@ def any_call(rng):
 
 
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.thorough
 def test_any_shape_with_any_caches(seed, monkeypatch):
     rng = np.random.default_rng(seed)
     pretend_caches(monkeypatch, first=512 << seed % 4, last=[1, 2**30][seed // 4])
@@ -140,6 +142,7 @@ def test_any_shape_with_any_caches(seed, monkeypatch):
         call("batch", 301, 155, activation="silu"),
     ]
 )
+@pytest.mark.thorough
 def test_epilogues_that_pass_the_cache(call, monkeypatch):
     pretend_caches(monkeypatch, first=4096, last=1)
     draw(call, mean=3).check(Guarded())

@@ -55,6 +55,7 @@ def test_hot_kernels_move_128_bits(layout, dtype):
 @pytest.mark.parametrize(
     "path", ["fused rows", "a middle axis", "columns in groups", "long rows", "given statistics"]
 )
+@pytest.mark.thorough
 def test_every_kernel_assembles_for_ampere(driver, path):
     """The common ones are left to `python -m tests.cuda compile`."""
     PATHS[path][0]().check(Ptx())

@@ -14,6 +14,7 @@ from tests.reference import Exact, assert_within_bounds
 
 
 @pytest.mark.parametrize("path", PATHS)
+@pytest.mark.thorough
 def test_path(driver, path):
     make, kernels = PATHS[path]
     make().check(Ptx())

@@ -39,6 +39,7 @@ if config.ENABLE_CUDASIM:
 
 else:
 
+    @pytest.mark.thorough
     def test_every_kernel(request):
         command = [sys.executable, "-m", "pytest", "-q", "-m", "smoke", "--backend", "simulator"]
         result = subprocess.run(

@@ -64,6 +64,7 @@ def close(ours, theirs, tolerance=2e-4):
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.thorough
 def test_derivatives_and_batches(case):
     ours, theirs, shapes = CASES[case]
 

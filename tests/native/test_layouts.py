@@ -109,6 +109,7 @@ def test_xla_may_rename_its_extensions_as_jaxlib_0_12_does(tmp_path):
     assert xla.verify(tmp_path) is None
 
 
+@pytest.mark.thorough
 def test_the_plain_routes_give_the_shortcuts_bits():
     def run(*planted, **environment):
         script = Path(__file__).with_name("workout.py")

@@ -33,6 +33,7 @@ def needs_gpu(path):
         for path in sorted(FOLDER.glob("*.py"))
     ],
 )
+@pytest.mark.thorough
 def test_output(path, tmp_path):
     if needs_gpu(path) and not (find_spec("cupy") and __import__("cupy").is_available()):
         pytest.skip("needs CuPy and a CUDA device")

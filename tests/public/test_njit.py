@@ -36,6 +36,7 @@ def test_integers_with_gaps_and_no_parameters():
 
 
 @pytest.mark.parametrize("mask_shape", [(4, 9), (4, 1, 37)])
+@pytest.mark.thorough
 def test_rms_with_a_mask_and_out(mask_shape):
     x, weight = rng.standard_normal((4, 9, 37), np.float32), rng.standard_normal(37, np.float32)
     mask = rng.integers(0, 2, mask_shape)
@@ -46,6 +47,7 @@ def test_rms_with_a_mask_and_out(mask_shape):
         masked_rms(x, weight, mask + 1, x)
 
 
+@pytest.mark.thorough
 def test_inside_a_parallel_loop():
     @numba.njit(parallel=True)
     def row_by_row(x):

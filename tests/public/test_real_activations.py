@@ -8,7 +8,7 @@ from tests.benchmarks.zoo.vision import allow_torchvision
 from tests.contract.cases import LAYOUTS, Case
 
 allow_torchvision()  # transformers imports it
-pytestmark = pytest.mark.download
+pytestmark = [pytest.mark.download, pytest.mark.thorough]
 
 TEXT = (
     "The tide went out at dawn, and the boats lay tilted in the mud.\n\nBy noon the harbour had "

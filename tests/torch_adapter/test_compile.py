@@ -119,6 +119,7 @@ def test_backward_of_an_eager_call_inside_a_compiled_function():
     assert torch.equal(x.grad, expected)
 
 
+@pytest.mark.thorough
 def test_first_use_is_inside_compile():
     code = """if True:
         import normkit as nk, torch

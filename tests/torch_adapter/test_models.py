@@ -11,7 +11,7 @@ from torch.nn.utils import parameters_to_vector
 import normkit.torch as nkt
 from tests.public.test_real_activations import TEXT
 
-pytestmark = pytest.mark.download
+pytestmark = [pytest.mark.download, pytest.mark.thorough]
 
 
 def distilgpt2():
