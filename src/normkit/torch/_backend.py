@@ -33,8 +33,7 @@ def compile_graph(
     recompute, then = _checked(options or {}, mode)
     if then:
         _fuse(module, _for_inductor, recompute)
-        if recompute:
-            _tag_for_recomputing(module.graph)
+        _tag_for_recomputing(module.graph, recompute)
         return torch._dynamo.lookup_backend(then)(module, inputs)
     _fuse(module, _recompute.norm if recompute else _fused.norm, recompute)
     return _recompute.recomputing(module.forward) if recompute else module.forward
@@ -76,14 +75,20 @@ def _for_inductor(options: Any, inputs: Any, running: Any) -> Any:
     return unfused(plain, given.x, (given.weight, given.bias), None, epilogue)
 
 
-def _tag_for_recomputing(graph: Graph) -> None:
+def _tag_for_recomputing(graph: Graph, everywhere: bool) -> None:
     """As a checkpoint does for the partitioner, which splits forward from backward."""
     chains: dict[Any, int] = {}
     for node in graph.find_nodes(op="call_function", target=_for_inductor):
         chain = 1 + chains.get(Inputs(*node.args[1]).skip, 0)
-        if chain <= _recompute.LONGEST_CHAIN:
+        if chain <= _recompute.LONGEST_CHAIN and (everywhere or _inductor_would_recompute(node)):
             chains[node] = chain
             node.meta |= {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": 0}
+
+
+def _inductor_would_recompute(node: Node) -> bool:
+    """It keeps no factor of a product that it can make again, unless a layer needs that anyway."""
+    readers = {call_of(user).name for user in node.users}
+    return "mul" in readers and not any(name.startswith(("conv", "linear")) for name in readers)
 
 
 def _gather_own_call(node: Node) -> None:
