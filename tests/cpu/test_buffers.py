@@ -129,3 +129,22 @@ def test_repeated_parameters_leave_scratch_memory_small(channels, dtype):
     nk.release_memory()
     gradients, peak = traced(lambda: nk.backward(case.dy, saved))
     assert peak - gradients.x.nbytes < 2**20
+
+
+@pytest.mark.parametrize("layout", ["C", "channels-last"])
+def test_a_wide_group_leaves_scratch_memory_small(layout):
+    case = draw(call("group", 4, 12_500, 2, 2, groups=1), layout=layout)
+    _, saved = nk.group_norm_forward(case.x, 1, case.weight, case.bias)
+    nk.backward(case.dy, saved)
+    nk.release_memory()
+    gradients, peak = traced(lambda: nk.backward(case.dy, saved))
+    assert peak - gradients.x.nbytes < 2**20
+
+
+@pytest.mark.parametrize("leading", [(4, 1, 1), (1, 1, 64), (4, 1, 64)], ids=str)
+def test_a_mask_is_not_expanded_along_batch_axes(leading):
+    x, mask = np.ones((4, 32, 64, 200), np.float32), np.ones((*leading, 200), bool)
+    nk.layer_norm(x, mask=mask)
+    nk.release_memory()
+    y, peak = traced(lambda: nk.layer_norm(x, mask=mask))
+    assert peak - y.nbytes < x.size / 4

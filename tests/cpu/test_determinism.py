@@ -29,6 +29,8 @@ CALLS = [
     call("group", 3, 60, 2000, groups=6),
     call("group", 3, 2000, 60, groups=6, channel_axis=-1),
     call("group", 700, 2000, groups=2),
+    call("group", 1, 2100, 1030, groups=1),
+    call("group", 2, 70, 2 * 2100, groups=2, channel_axis=-1),
     call("layer", 300, 500, activation="relu", skip=True),
     call("group", 1, 8, 20_000, groups=2, activation="silu"),
     call("batch", 3001, 70, activation="relu6", skip=True),

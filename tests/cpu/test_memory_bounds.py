@@ -107,6 +107,18 @@ def test_results_of_different_item_sizes_pass_the_cache(dtypes, monkeypatch):
         with_residual_in(draw(call("add_layer", *shape)), *dtypes.split()).check(Guarded())
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("mask", [None, "positions", "elements"])
+def test_slices_of_any_size(mask, monkeypatch):
+    rng = np.random.default_rng(0)
+    monkeypatch.setattr(cuts, "_SLICE", 64)
+    for _ in range(60):
+        batch, groups, outer, inner = (int(n) for n in rng.choice([1, 1, 2, 3, 7], 4))
+        shape = batch, outer**2, groups * int(rng.integers(33, 70)), inner**2
+        case = draw(call("group", *shape, groups=groups, channel_axis=2), mean=300)
+        (add_mask(case, mask) if mask else case).check(Guarded())
+
+
 def any_call(rng):
     """The axes share about 50,000 elements in any proportion, and some have size 1."""
     shares = rng.dirichlet([0.6] * 4)

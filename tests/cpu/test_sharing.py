@@ -51,6 +51,16 @@ def test_many_threads_keep_within_the_scratch_limit(layout, forward):
 
 
 @pytest.mark.parametrize("forward", [True, False])
+@pytest.mark.parametrize("channels", [2000, 4096, 12_500, 100_000])
+@pytest.mark.parametrize(("outer", "inner"), [(1, 4), (4, 1), (64, 1), (16, 4), (200, 49)])
+def test_a_wide_group_takes_a_few_times_its_parameters(outer, inner, channels, forward):
+    layout = Layout(4, outer, 1, channels, inner)
+    way = shared(layout, "float32", forward)
+    limit = max(0.4 * layout.size, 2**20, 5 * 8 * channels)
+    assert way.scratch_bytes <= limit + way.threads * 2**16
+
+
+@pytest.mark.parametrize("forward", [True, False])
 @pytest.mark.parametrize("sets", [2, 8, 128, 512, 2048])
 def test_sets_of_any_size_share_out_within_the_scratch_limit(sets, forward):
     layout = Layout(2048, 1, 1, 1152, 1)

@@ -55,6 +55,7 @@ KINDS = {
     "narrow": lambda n, t: partial(nk.layer_norm_forward, normal(n, t, 5), normal(5)),
     "masked": lambda n, t: call(nk.layer_norm_forward, normal(n, t, 40), mask=mask(n, t)),
     "copied mask": lambda n, t: call(nk.layer_norm_forward, normal(n, t, 40), mask=mask(t, n).T),
+    "shared mask": lambda n, t: call(nk.layer_norm_forward, normal(n, t, 40), mask=mask(n, 1, 40)),
     "fused": lambda n, t: call(nk.add_layer_norm_forward, normal(n, t, 40), normal(n, t, 40)),
     "gaps": lambda n, t: call(nk.layer_norm_forward, normal(n, t + 3, 40)[:, :t]),
     "columns": lambda n, t: call(nk.batch_norm_forward, normal(n * t, 43)[:, :40]),

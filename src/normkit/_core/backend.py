@@ -107,10 +107,14 @@ class Problem:
     # the weight and bias, and of their gradients. Given statistics are the same for all, but
     # each has its own `stats`. There are no `means`.
     sets: int = 1
-    # After each run of this many elements of x, which are whole trailing rows, x's memory has a gap
-    # of that many. No other array has gaps. In backward they are the saved x's, and may differ from
-    # forward's, so `stats` must not depend on them.
+    # After each run of this many elements of x, which are whole trailing rows, or on the CPU
+    # multiples of `layout.gapless_run`, x's memory has a gap of that many. No other array has gaps.
+    # In backward they are the saved x's, and may differ from forward's, so `stats` must not depend
+    # on them.
     gaps: tuple[int, int] | None = None
+    # (block, cycle): batch b has the mask of batch `b // block * cycle + b % cycle`, as the mask is
+    # broadcast along some of the axes that make up the batch. Only on the CPU, and with one set.
+    shared_mask: tuple[int, int] | None = None
 
 
 class DeviceSeed(NamedTuple):

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -86,6 +86,14 @@ class Roles(NamedTuple):
     groups: int  # of the feature axes: 1 if they are reduced, their size if they are kept
 
 
+class MaskLayout(NamedTuple):
+    """A mask as kernels read it."""
+
+    form: Form
+    strides: tuple[int, ...]  # `Problem.mask`
+    shared: tuple[int, int] | None  # `Problem.shared_mask`
+
+
 class Arrangement(NamedTuple):
     """An axis order that kernels can work in."""
 
@@ -98,15 +106,37 @@ class Arrangement(NamedTuple):
         order = [axes.index(axis) for axis in self.order if axis in axes]
         return dense(tuple(shape[axis] for axis in axes), dtype, order)
 
-    def mask(self, shape: tuple[int, ...], varying: Sequence[int]) -> tuple[Form, tuple[int, ...]]:
-        """The form of a mask that varies along some axes, and its strides over the layout."""
+    def mask(self, shape: tuple[int, ...], varying: Sequence[int], may_share: bool) -> MaskLayout:
+        """For a mask that varies along some axes. It is whole in each slot that has one of them.
+
+        But if it `may_share`, and also varies within a batch, a run of batch axes stays broadcast.
+        """
         slots = {self.slots[axis] for axis in varying if axis in self.slots}
-        sizes = tuple(n if self.slots.get(axis) in slots else 1 for axis, n in enumerate(shape))
+        shares = may_share and BATCH in slots and len(slots) > 1
+        left, shared = self._broadcast_batch(shape, varying) if shares else ([], None)
+        whole = [axis for axis, slot in self.slots.items() if slot in slots and axis not in left]
+        sizes = tuple(n if axis in whole else 1 for axis, n in enumerate(shape))
         places = zip((BATCH, OUTER, CHANNEL, CHANNEL, INNER), self.layout[:5], strict=True)
         lengths = tuple(length if slot in slots else 1 for slot, length in places)
         steps = dense(lengths, np.dtype(bool)).strides
         strides = tuple(step * (n > 1) for step, n in zip(steps, lengths, strict=True))
-        return dense(sizes, np.dtype(bool), self.order), strides
+        return MaskLayout(dense(sizes, np.dtype(bool), self.order), strides, shared)
+
+    def _broadcast_batch(
+        self, shape: tuple[int, ...], varying: Sequence[int]
+    ) -> tuple[list[int], tuple[int, int] | None]:
+        """The largest run of batch axes that are not `varying`, and its `Problem.shared_mask`."""
+
+        def size(axes: Sequence[int]) -> int:
+            return math.prod(shape[axis] for axis in axes)
+
+        batch = [axis for axis, slot in self.slots.items() if slot == BATCH]
+        runs = [list(run) for varies, run in groupby(batch, varying.__contains__) if not varies]
+        if not runs:
+            return [], None
+        run = max(runs, key=size)
+        cycle = size(batch[batch.index(run[-1]) + 1 :])
+        return run, (size(run) * cycle, cycle)
 
 
 def arrange(shape: tuple[int, ...], roles: Roles, order: tuple[int, ...]) -> Arrangement:

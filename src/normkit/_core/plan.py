@@ -13,6 +13,7 @@ from normkit._core.arrays import Form
 from normkit._core.backend import FLOAT32, FLOAT64, MOMENT_FIELDS, STATS_FIELDS, Problem
 from normkit._core.layout import (
     Arrangement,
+    MaskLayout,
     Roles,
     arrange,
     by_example,
@@ -111,10 +112,12 @@ def make_plan(options: Options, inputs: Any, on_cpu: bool = False) -> Plan:
     arrangement = arrange(x.shape, roles, order)
 
     forms, copied, gradients = {}, {}, {}
-    mask_shape = mask_strides = None
+    mask_shape = mask_strides = shared_mask = None
     if (mask := inputs.mask) is not None:
         mask_shape = _mask_shape(mask.shape, x.shape, roles)
-        forms["mask"], mask_strides, copied["mask"] = _mask(mask, mask_shape, x.shape, arrangement)
+        may_share = on_cpu and not set_axes
+        read, copied["mask"] = _mask(mask, mask_shape, x.shape, arrangement, may_share)
+        forms["mask"], mask_strides, shared_mask = read
     data = {name: dtypes[name] for name in _LIKE_X if name in named}
     data["y"] = promoted(dtypes["x"], dtypes.get("skip", dtypes["x"]))
     wide = FLOAT64 in [*data.values(), *(dtypes[name] for name in _PARAMETERS if name in named)]
@@ -132,6 +135,7 @@ def make_plan(options: Options, inputs: Any, on_cpu: bool = False) -> Plan:
         center=norm.centers,
         eps=options.eps,
         mask=mask_strides,
+        shared_mask=shared_mask,
         given=None if inputs.mean is None else promoted(dtypes["mean"], dtypes["var"]),
         add=inputs.residual is not None,
         dropout=options.dropout,
@@ -295,17 +299,21 @@ def _mask_shape(mask: tuple[int, ...], shape: tuple[int, ...], roles: Roles) -> 
 
 
 def _mask(
-    mask: Form, mask_shape: tuple[int, ...], shape: tuple[int, ...], arrangement: Arrangement
-) -> tuple[Form, tuple[int, ...], bool]:
-    """The form and layout strides that kernels get, and whether that takes a copy."""
+    mask: Form,
+    mask_shape: tuple[int, ...],
+    shape: tuple[int, ...],
+    arrangement: Arrangement,
+    may_share: bool,
+) -> tuple[MaskLayout, bool]:
+    """What kernels get, and whether that takes a copy."""
     long_axes = [axis for axis, size in enumerate(mask_shape) if size > 1]
     long_strides = [step for step, size in zip(mask.strides, mask.shape, strict=True) if size > 1]
     steps = dict(zip(long_axes, long_strides, strict=True))
-    form, strides = arrangement.mask(shape, [axis for axis in steps if steps[axis]])
+    read = arrangement.mask(shape, [axis for axis in steps if steps[axis]], may_share)
     as_given = mask._replace(strides=tuple(steps.get(axis, 0) for axis in range(len(shape))))
-    if fits(as_given, form):
-        return form, strides, False
-    return *arrangement.mask(shape, long_axes), True
+    if fits(as_given, read.form):
+        return read, False
+    return arrangement.mask(shape, long_axes, may_share), True
 
 
 def _moments(shape: tuple[int, ...], roles: Roles, arrangement: Arrangement) -> Form:

@@ -20,6 +20,7 @@ from normkit._cpu.simd.vector import (
     constant,
     either,
     loop,
+    minimum,
     short_vectors,
     when,
     where,
@@ -30,16 +31,42 @@ class ChannelUnit(Unit):
     """A channel has `channel_span` lanes, and a statistic `lane_span`.
 
     `lanes` repeats the table, and the weight and bias, for each of them. A statistic has `span`
-    sums: one for each lane, unless its channels are joined.
+    sums: one for each lane, unless its channels are joined. Given the number of a slice, the unit
+    has only that slice's channels of its one group.
     """
 
-    def __init__(self, job: Job, number: Value, worker: Value, channel_span: Any) -> None:
+    def __init__(
+        self, job: Job, number: Value, worker: Value, sliced: Value | None, channel_span: Any
+    ) -> None:
         super().__init__(job, number, worker)
         self.lanes = Table(Pointer.at(self.own + job.lanes, job.variant.compute), job.lanes_pitch)
-        self.channel, self.channels = self.group * job.depth, self.groups * job.depth
-        self.channel_span, self.lane_span = channel_span, job.depth * channel_span
-        self.span = where(job.join > 1, 1, self.lane_span)
+        self.channel, self.depth, self.join = self.group * job.depth, job.depth, job.join
+        if sliced is not None:
+            self.identity += (sliced,)
+            self.channel += sliced * job.slice_depth
+            self.depth = minimum(job.depth - sliced * job.slice_depth, job.slice_depth)
+            self.join = minimum(job.join, self.depth)
+        self.channels = self.groups * self.depth
+        self.channel_span, self.lane_span = channel_span, self.depth * channel_span
+        self.span = where(self.join > 1, 1, self.lane_span)
         self.width = self.count * self.span
+
+    def take_turn(self, step: str, parts: Value, *values: Value, backwards: bool) -> None:
+        """A slice's whole step: from the table to `lanes`, and from its sums to one of each."""
+        self.prepare()
+        if step == "measure":
+            self._widen_pivots()
+        else:
+            self._widen_table(SCALE, COUNT)
+            self.load_parameters()
+        if step == "differentiate":
+            self._widen_table(MEAN_G, MEAN_GH + 1)
+        self.each_part(step, parts, *values, backwards=backwards)
+        if step == "measure":
+            self.merge_deviations(parts)
+        elif step == "sum_gradients":
+            self.merge_parts(2, parts)
+            self.weigh_sums()
 
     def begin(self) -> None:
         super().begin()
@@ -88,7 +115,7 @@ class ChannelUnit(Unit):
             for at in short_vectors(self.examples * self.channels):
                 total = sums[at]  # where all is masked, the weight may be NaN
                 sums[at.whole] = where(total != 0, total * self._weights(at), 0)
-        self._merge_neighbours(2, self.count, job.depth)
+        self._merge_neighbours(2, self.count, self.depth)
 
     def late_gain(self) -> Value:
         return self.weight.gain(self.channel, self.channels)
@@ -112,7 +139,7 @@ class ChannelUnit(Unit):
             )
 
     def _widen_pivots(self) -> None:
-        with when(self.job.join == 1):  # joined channels are summed by the table itself
+        with when(self.join == 1):  # joined channels are summed by the table itself
             self._widen_table(SCALE, PIVOT + 1)
 
     def _widen_table(self, first: int, stop: int) -> None:

@@ -41,8 +41,8 @@ from normkit._cpu.simd.vector import (
 class Columns(ChannelUnit):
     """Consecutive groups, or all groups of consecutive examples. A part is a range of rows."""
 
-    def __init__(self, job: Job, number: Value, worker: Value) -> None:
-        super().__init__(job, number, worker, channel_span=job.inner)
+    def __init__(self, job: Job, number: Value, worker: Value, sliced: Value | None = None) -> None:
+        super().__init__(job, number, worker, sliced, channel_span=job.inner)
         self.columns = self.groups * self.lane_span
 
     def prepare(self) -> None:
@@ -131,16 +131,16 @@ class Columns(ChannelUnit):
         size = min(16 // job.variant.compute.itemsize, most)
         if job.variant.streams and job.variant.skip and sampling is None:
             size = 1  # or there are more streams than the hardware's prefetch follows
-        whole_rows, row_length = job.outer // job.fold, job.groups * self.lane_span
+        whole_rows, row_length = job.outer // job.fold, job.groups * job.depth * job.inner
         first, step = part * job.part_rows, job.fold
         stop = first + job.part_rows
         if sampling is not None:
             step, stop = where(sampling, job.sample_step, 1) * step, where(sampling, SAMPLES, stop)
-        column = self.group * self.lane_span
+        column = self.channel * job.inner
         origin = Run(
             job,
             (self.example + example) * job.outer * row_length + column,
-            (self.example + example) * job.mask_batch
+            job.in_mask(self.example + example)
             + column * int(job.variant.mask == Masking.ELEMENTS),
         )
 

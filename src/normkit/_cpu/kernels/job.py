@@ -91,6 +91,15 @@ class Job:
     def of_set(self, number: Value, worker: Value) -> Job:
         return _Set(self, number, worker) if self.variant.sets else self
 
+    def in_mask(self, example: Value) -> Value:
+        """Where its mask starts. Without a division, and exact up to 2**50 examples."""
+        if self.variant.shares_mask:
+            middle = example.to(F64) + 0.5
+            block = (middle * self.mask_blocks_per_example).to(I64)
+            cycle = (middle * self.mask_cycles_per_example).to(I64)
+            example = example + (block - cycle) * self.mask_cycle
+        return example * self.mask_batch
+
     def raise_flag(self, name: str, condition: Value) -> None:
         """Set a word for the caller. Threads may race, as they all store the same."""
         with when(condition):

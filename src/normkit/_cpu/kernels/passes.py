@@ -11,6 +11,7 @@ from normkit._cpu.kernels.job import Job, kernel_body
 from normkit._cpu.kernels.planes import Planes
 from normkit._cpu.kernels.rows import Rows
 from normkit._cpu.kernels.settle import ATTEMPTS, SAMPLE
+from normkit._cpu.kernels.sliced import Sliced
 from normkit._cpu.kernels.tasks import run_tasks
 from normkit._cpu.kernels.transposed import Transposed
 from normkit._cpu.kernels.unit import Unit
@@ -102,8 +103,12 @@ def _finish_set(job: Job, number: Value, worker: Value) -> None:
     parameters.finish(job.of_set(number, worker), constant(1))
 
 
+def _unit(job: Job, number: Value, worker: Value) -> Unit:
+    return (Sliced if job.variant.sliced else _FAMILIES[job.variant.family])(job, number, worker)
+
+
 def _forward_unit(job: Job, number: Value, worker: Value) -> None:
-    for unit in _FAMILIES[job.variant.family](job, number, worker).pieces():
+    for unit in _unit(job, number, worker).pieces():
         unit.prepare()
         if job.variant.given:
             unit.adopt()
@@ -131,7 +136,7 @@ def _backward_units(job: Job, task: Value, worker: Value) -> None:
     first = start + task % job.slot_tasks * where(by_blocks, job.block_units, 1)
     stop = minimum(start + reach, first + where(by_blocks, job.block_units, reach))
     for number in loop(first, minimum(stop, job.units), where(by_blocks, 1, job.slot_tasks)):
-        for unit in _FAMILIES[job.variant.family](job, number, worker).pieces():
+        for unit in _unit(job, number, worker).pieces():
             unit.prepare()
             unit.restore()
             if job.variant.given:  # dx does not depend on the sums, and is written along with them

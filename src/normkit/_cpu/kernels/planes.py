@@ -21,8 +21,8 @@ class Planes(ChannelUnit):
     A part is a range of the outer and of the inner axis.
     """
 
-    def __init__(self, job: Job, number: Value, worker: Value) -> None:
-        super().__init__(job, number, worker, channel_span=1)
+    def __init__(self, job: Job, number: Value, worker: Value, sliced: Value | None = None) -> None:
+        super().__init__(job, number, worker, sliced, channel_span=1)
 
     def measure(self, part: Value, attempt: Value) -> None:
         self._clear_sums(3, part)
@@ -73,13 +73,13 @@ class Planes(ChannelUnit):
     ) -> Iterator[Bunch]:
         """The part's runs, numbered within the unit. Only `measure` joins channels."""
         job = self.job
-        join = constant(1) if sampling is None else job.join
+        join = constant(1) if sampling is None else self.join
         run_length, part_length = job.inner * join, job.part_length * join
         statistics = Table(
             Pointer.at(self.own + where(join > 1, job.table, job.lanes), job.variant.compute),
             where(join > 1, job.table_pitch, job.lanes_pitch),
         )
-        numbers = 0, self.count * where(join > 1, 1, job.depth)
+        numbers = 0, self.count * where(join > 1, 1, self.depth)
         skip = job.mask_batch - job.channels * job.mask_channel  # in the mask, between examples
         cuts = (job.inner + job.part_length - 1) // job.part_length
         first, start = part // cuts * job.part_rows, part % cuts * part_length
@@ -95,7 +95,7 @@ class Planes(ChannelUnit):
             origin = Run(
                 job,
                 plane * job.inner + begin.value,
-                self.example * job.mask_batch
+                job.in_mask(self.example)
                 + row.value * job.mask_outer
                 + self.channel * job.mask_channel
                 + begin.value * int(job.variant.masks_elements),

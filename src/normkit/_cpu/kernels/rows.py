@@ -154,7 +154,7 @@ class Rows(Unit):
 
         def locate(index: Value) -> tuple[Run, Statistic]:
             row = self.example + index
-            starts = row * job.channels + channel, row * job.mask_batch + channel * job.mask_channel
+            starts = row * job.channels + channel, job.in_mask(row) + channel * job.mask_channel
             run = AddedRun(job, *starts, row, channel) if job.variant.add else Run(job, *starts)
             return run, Statistic.read(self.table, index)
 

@@ -233,7 +233,7 @@ class Transposed(Unit):
             bunch.write(lambda run, at, value: value, self._flat(self._length).row(bunch.first))
         if job.variant.mask == Masking.RUNS:  # the total and its gradient were written as if valid
             for example in loop(self.example, self.example + self.examples):
-                whole = Run(job, example * self._length, example * job.mask_batch)
+                whole = Run(job, example * self._length, job.in_mask(example))
                 with when(whole.skipped):
                     whole.clear(self._length)
 
@@ -250,9 +250,9 @@ class Transposed(Unit):
         job = self.job
         last = (self.groups - 1) * job.mask_group + (job.pieces - 1) * job.mask_piece
         length = last + (job.piece_length - 1) * job.mask_element + 1
-        as_one = (length == job.mask_batch) & (job.spaced == 0)
+        as_one = (length == job.mask_batch) & (job.spaced == 0) & (not job.variant.shares_mask)
         for example in loop(0, where(as_one, 1, self.examples)):
-            start = (self.example + example) * job.mask_batch + self.group * job.mask_group
+            start = job.in_mask(self.example + example) + self.group * job.mask_group
             mask = Pointer.at(job.mask.address + start, BYTE, job.real)
             for at in short_vectors(where(as_one, self.examples, 1) * length):
                 self._flat(length).row(example)[at.whole] = mask[at]
@@ -294,13 +294,13 @@ class Transposed(Unit):
             (job.tiles == 1) & (job.spaced == 0) & (not (job.variant.drops or job.variant.gaps))
         )
         if masked:
-            as_one &= job.mask_batch == self._length
+            as_one &= (job.mask_batch == self._length) & (not job.variant.shares_mask)
 
         def locate(index: Value) -> tuple[Run, None]:
             example = self.example + index
             start = (example * job.outer * job.groups + self.group) * job.depth * job.inner
             if job.variant.add:
-                in_mask = example * job.mask_batch if masked else None
+                in_mask = job.in_mask(example) if masked else None
                 return AddedRun(job, start, in_mask, example, constant(0)), None
             return Run(job, start, None), None
 

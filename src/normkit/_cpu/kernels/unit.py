@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any
 
@@ -29,15 +28,23 @@ from normkit._cpu.simd.vector import (
 )
 
 
-class Unit(ABC):
+class Unit:
     """Some groups of some examples, and the scratch memory of the thread that owns them.
 
     They make `count` statistics from number `first`. Each part leaves `width` sums of each kind in
     `partial`, and these are merged to one for each statistic.
+
+    A family has these steps for `each_part` to call:
+
+    - `measure` sums the deviations, their squares and the number of valid elements.
+    - `normalize` writes y.
+    - `sum_gradients` sums dy and dy * h, or g and g * h. With given statistics, it writes dx too.
+    - `differentiate` writes dx.
     """
 
     def __init__(self, job: Job, number: Value, worker: Value) -> None:
         self.job, self.number, self.worker = job, number, worker
+        self.identity: tuple[Value, ...] = number, worker  # with the job, it makes this unit again
         self.example, self.group = number // job.tiles * job.examples, number % job.tiles * job.tile
         self.examples = minimum(job.batch - self.example, job.examples)
         self.groups = minimum(job.groups - self.group, job.tile)
@@ -52,25 +59,11 @@ class Unit(ABC):
         merged = Pointer.at(own + where(self._merges, job.merged, job.partial), FLOAT64)
         self.merged = Table(merged, (job.sums + LANES - 1) & -LANES)
 
-    @abstractmethod
-    def measure(self, part: Value, attempt: Value) -> None:
-        """Sum the deviations, their squares and the number of valid elements."""
-
-    @abstractmethod
-    def normalize(self, part: Value) -> None: ...
-
-    @abstractmethod
-    def sum_gradients(self, part: Value) -> None:
-        """Sum dy and dy * h, or g and g * h. With given statistics, write dx too."""
-
-    @abstractmethod
-    def differentiate(self, part: Value) -> None: ...
-
     def pieces(self) -> Iterator[Unit]:
         """The sets of statistics that go through the steps together."""
         yield self
 
-    def prepare(self) -> None:  # noqa: B027
+    def prepare(self) -> None:
         """Fill scratch memory with what all later steps read."""
 
     def places(self) -> Iterator[Lanes]:
@@ -83,14 +76,13 @@ class Unit(ABC):
 
     def each_part(self, step: str, parts: Value, *values: Value, backwards: bool = False) -> None:
         """Call the method `step(part, *values)`, on several threads if they share out parts."""
+        split = len(self.identity)
 
-        def work(job: Job, part: Value, _: Value, number: Value, worker: Value, *rest: Any) -> None:
-            getattr(type(self)(job, number, worker), step)(part, *rest)
+        def work(job: Job, part: Value, _: Value, *given: Value) -> None:
+            getattr(type(self)(job, *given[:split]), step)(part, *given[split:])
 
         threads = where(self.job.split != 0, self.job.threads, 1)
-        run_tasks(
-            self.job, threads, parts, work, self.number, self.worker, *values, backwards=backwards
-        )
+        run_tasks(self.job, threads, parts, work, *self.identity, *values, backwards=backwards)
 
     def partial(self, field: Any, part: Any) -> Totals:
         job = self.job
@@ -180,7 +172,7 @@ class Unit(ABC):
         """The largest weight that is applied to sums and not to their terms, and at least 1."""
         return constant(1, F64)
 
-    def weigh_sums(self) -> None:  # noqa: B027
+    def weigh_sums(self) -> None:
         """Turn sums of dy and dy * h into sums of g and g * h, unless they are those already."""
 
     def average_gradients(self) -> None:

@@ -48,6 +48,8 @@ def _filled(problem: Problem, change: Callable[[Any], Any]) -> Problem:
     layout: Any = map(change, problem.layout)
     gaps: Any = problem.gaps and tuple(map(change, problem.gaps))
     mask = problem.mask and tuple(map(change, problem.mask))
+    shared: Any = problem.shared_mask and tuple(map(change, problem.shared_mask))
+    problem = replace(problem, shared_mask=shared)
     return replace(problem, gaps=gaps, mask=mask, layout=Layout(*layout), sets=change(problem.sets))
 
 

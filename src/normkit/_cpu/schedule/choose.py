@@ -61,7 +61,7 @@ def schedule(problem: Problem, forward: bool) -> tuple[Variant, Settings]:
     if family == Family.ROWS:
         in_registers = cuts.cut_rows(s, problem, read, forward, streams)
     elif family == Family.PLANES:
-        cuts.cut_planes(s, read, forward)
+        cuts.cut_planes(s, problem, read, forward)
     elif family == Family.TRANSPOSED:
         cuts.cut_transposed(s, problem)
     else:
@@ -95,6 +95,7 @@ def schedule(problem: Problem, forward: bool) -> tuple[Variant, Settings]:
     variant = variant._replace(
         activation=problem.activation, skip=problem.skip, keeps_upstream=keeps, row_parameters=own
     )
+    variant = variant._replace(shares_mask=problem.shared_mask is not None, sliced=s.slices > 1)
     return variant._replace(unlike=problem.unlike, sets=s.sets > 1, gaps=s.gap > 0), s
 
 
@@ -122,6 +123,9 @@ def _describe(problem: Problem) -> Settings:
         s.gaps_per_element, s.gap = 1 / problem.gaps[0], problem.gaps[1]
     s.mask_batch, s.mask_outer, s.mask_group, along_depth, s.mask_inner = problem.mask or (0,) * 5
     s.mask_channel = along_depth or s.mask_group
+    if problem.shared_mask:
+        block, s.mask_cycle = problem.shared_mask
+        s.mask_blocks_per_example, s.mask_cycles_per_example = 1 / block, 1 / s.mask_cycle
     s.center, s.eps = problem.center, problem.eps
     s.weight_code, s.bias_code, s.given_code = (
         -1 if dtype is None else FLOAT_NAMES.index(name_of(dtype))

@@ -31,6 +31,7 @@ _STRIPS = (1024, 512, 256, 128)  # columns in a unit; narrower ones defeat the h
 _SHORT = 256  # runs up to this length gain from being bunched even without shared parameters
 _MOST_PARTS = 256
 _PAGE = 4096
+_SLICE = 4096  # bytes of one number for each lane of a slice; scratch takes up to 54 times that
 _REPEATED = 65536  # bytes of a repeated parameter; backward's scratch takes nine times as many
 
 
@@ -92,20 +93,32 @@ def cut_rows(s: Settings, problem: Problem, read: int, forward: bool, streams: b
     return True
 
 
-def cut_planes(s: Settings, read: int, forward: bool) -> None:
+def _slice(s: Settings, problem: Problem, channel_lanes: int) -> None:
+    """Scratch memory has lanes for each channel, so a group with many takes them in slices."""
+    most = larger(_SLICE // problem.compute.itemsize // channel_lanes, 1)
+    s.slice_depth = s.depth
+    if s.depth > 2 * most:  # fewer are affordable, and quicker in one piece
+        s.slice_depth = smaller(padded(ceiling(s.depth, ceiling(s.depth, most)), 4 * BLOCK), most)
+        s.slices = ceiling(s.depth, s.slice_depth)
+
+
+def cut_planes(s: Settings, problem: Problem, read: int, forward: bool) -> None:
+    _slice(s, problem, 1)
     plane, reach = s.depth * s.inner, s.outer * s.depth * s.inner
     # Even where the cache cannot hold them, short planes are read a few lines at a time.
     statistics = round_down_to_power_of_two(
         smaller(L1 / 2 / plane, larger(L2 / 4 / reach, 1024 / plane)) / read, 64
     )
+    if s.slices > 1:
+        statistics = 1
     s.tile = smaller(s.groups, statistics)
-    if s.outer == 1:
+    if s.outer == 1 and not problem.shared_mask:
         s.examples = smaller(s.batch, larger(statistics // s.groups, 1))
         s.examples_per_plane = ceiling(2**32, s.channels) * (s.examples > 1)
-    s.tiles, s.sums = ceiling(s.groups, s.tile), s.examples * s.tile * s.depth
+    s.tiles, s.sums = ceiling(s.groups, s.tile), s.examples * s.tile * s.slice_depth
     s.join = s.depth if forward and not (s.mask_channel or s.mask_inner) else 1
     parts = round_down_to_power_of_two(
-        smaller(s.tile * reach / PART, s.outer * s.inner / 512), _MOST_PARTS
+        smaller(s.tile * reach / s.slices / PART, s.outer * s.inner / 512), _MOST_PARTS
     )
     s.part_rows = ceiling(s.outer, smaller(parts, s.outer))
     row_parts = ceiling(s.outer, s.part_rows)
@@ -118,6 +131,7 @@ def cut_planes(s: Settings, read: int, forward: bool) -> None:
 
 
 def cut_columns(s: Settings, problem: Problem, read: int, streams: bool) -> None:
+    _slice(s, problem, s.inner)
     span = s.depth * s.inner
     width = s.groups * span
     strip = next((n for n in _STRIPS if s.outer * n * read <= L2 / 2), _STRIPS[0])
@@ -129,17 +143,20 @@ def cut_columns(s: Settings, problem: Problem, read: int, streams: bool) -> None
     s.tile = smaller(s.groups, padded(ceiling(s.groups, s.tiles), LANES // gcd(span, LANES)))
     if s.tile * span > 2 * strip:
         s.tile = ceiling(s.groups, s.tiles)
-    s.tiles, s.sums = ceiling(s.groups, s.tile), s.tile * span
+    if s.slices > 1:
+        s.tile = 1
+    s.tiles, s.sums = ceiling(s.groups, s.tile), s.tile * s.slice_depth * s.inner
+    whole_rows = s.tiles == s.slices == 1
     s.mask_period = width if s.mask_channel else s.inner if s.mask_inner else 1
     # Folded rows with different weights need those repeated, to the size of an example.
     across = problem.layout.weight_on_outer
     small = s.outer * width * problem.compute.itemsize <= _REPEATED
     repeatable = width < BLOCK and (small or s.batch >= 256)
-    if s.tiles == 1 and (repeatable or not across) and is_in_one_piece(problem, s.outer * width):
+    if whole_rows and (repeatable or not across) and is_in_one_piece(problem, s.outer * width):
         s.fold = _fold(s, problem, width)
     if across and s.fold > 1:
         s.repeats, s.aligns_parameters = width, True
-    if s.tiles == s.fold == s.inner == 1:  # small examples share what a unit costs
+    if whole_rows and s.fold == s.inner == 1:  # small examples share what a unit costs
         s.examples = smaller(
             s.batch, larger(smaller(L1 // 2 // (s.outer * width * read), 256 // width), 1)
         )
@@ -158,7 +175,7 @@ def cut_columns(s: Settings, problem: Problem, read: int, streams: bool) -> None
         s.sample_step = _sample_step(s.outer // s.fold)
     s.write_bunched = not (streams and _collide(width * s.fold * problem.dtype.itemsize, 4))
     s.sum_ahead = 8 * width * s.fold
-    s.write_ahead = s.sums if s.outer * s.sums * read < L2 / 2 and s.tiles > 1 else s.sum_ahead
+    s.write_ahead = s.sums if s.outer * s.sums * read < L2 / 2 and not whole_rows else s.sum_ahead
 
 
 def _fold(s: Settings, problem: Problem, width: int) -> int:

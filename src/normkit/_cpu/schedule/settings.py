@@ -65,6 +65,8 @@ class Variant(NamedTuple):
     # Where each row is a set, weight and bias have x's shape. These are their dtypes, or None.
     row_parameters: tuple[np.dtype | None, ...] = ()
     gaps: bool = False
+    shares_mask: bool = False  # `Problem.shared_mask`
+    sliced: bool = False  # a group's channels take turns in scratch memory
     activation: str | None = None
     skip: bool = False
     keeps_upstream: bool = False  # backward's first pass leaves z's gradient in dskip or dx
@@ -115,6 +117,9 @@ class Settings:
     mask_group: int = 0
     mask_channel: int = 0
     mask_inner: int = 0
+    mask_cycle: int = 0  # `Problem.shared_mask`
+    mask_blocks_per_example: float = 0.0
+    mask_cycles_per_example: float = 0.0
     sets: int = 1
     whole_sets: int = 0  # each is one task, which keeps its parameters and slot in its own scratch
     gap: int = 0
@@ -135,6 +140,8 @@ class Settings:
     examples: int = 1  # in a unit
     tile: int = 1  # groups in a unit
     tiles: int = 1  # units side by side along the groups
+    slices: int = 1  # of a group's channels
+    slice_depth: int = 1
     sums: int = 1  # sums of each kind in a unit
     join: int = 1  # channels or pieces that forward sums as one
     fold: int = 1  # rows that the column family treats as one

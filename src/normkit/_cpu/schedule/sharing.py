@@ -43,7 +43,8 @@ def quickest(problem: Problem, variant: Variant, s: Settings, cap: int) -> Shari
         threads = smaller(
             tasks, most if split else smaller(most, _affordable_threads(problem, settings))
         )
-        cost = s.work * ceiling(tasks, threads) / tasks + split * s.sets * s.units * _SPLIT_COST
+        starts = split * s.sets * s.units * s.slices
+        cost = s.work * ceiling(tasks, threads) / tasks + starts * _SPLIT_COST
         return cost, Sharing(settings, threads, split)
 
     cost, best = min(shared(s, False), shared(s, True), key=lambda way: way[0])
