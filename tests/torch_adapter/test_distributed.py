@@ -62,6 +62,28 @@ def train(
     return {"y": y.detach(), "dx": x.grad, "shared": [*gradients, *model.buffers()]}
 
 
+SPREADS = torch.tensor([1e300, 1e160, 1e-300, 1.0], dtype=torch.float64)
+WEIGHTS = torch.tensor([[0, 1, 2, 1], [0, 0, -3, 1], [0, 5, 1e-40, 1]])  # a row for each rank
+
+
+def batch(dtype):
+    """x and dy, with two examples for each rank."""
+    return torch.randn(2, RANKS, 2, 4, 6, dtype=dtype, generator=torch.Generator().manual_seed(0))
+
+
+def far_spreads(rank, eps):
+    x, dy = batch(torch.float64)[:, rank]
+    x = (x * SPREADS[:, None]).requires_grad_()
+    y = nkt.SyncBatchNorm(4, eps, dtype=x.dtype)(x)
+    return y.detach(), torch.autograd.grad(y, x, dy)[0]
+
+
+def own_weight(rank):
+    layer, (x, dy) = nkt.SyncBatchNorm(4), batch(torch.float32)[:, rank]
+    layer.weight.data.copy_(WEIGHTS[rank])
+    return torch.autograd.grad(layer(x.requires_grad_()), x, dy)[0]
+
+
 def collectives():
     layer, x = nkt.SyncBatchNorm(4), torch.randn(3, 4, requires_grad=True)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
@@ -102,6 +124,8 @@ def work(rank, folder):
         name: train(nkt.SyncBatchNorm, sizes, rank, **options)
         for name, (sizes, options) in SCENARIOS.items()
     }
+    results["far spreads"] = {eps: far_spreads(rank, eps) for eps in (0.0, 1e-5)}
+    results["own weight"] = own_weight(rank)
     results["collectives"] = collectives()
     results["one value"] = refusal(lambda: nkt.SyncBatchNorm(4)(torch.ones(int(rank == 1), 4)))
     results["second derivative"] = refusal(second_derivative)
@@ -141,6 +165,26 @@ def test_ranks_give_the_single_process_result(ranks, single_process, name):
     assert_close(ranks[0][name]["shared"], expected["shared"], **tolerance)
     for rank in ranks[1:]:
         assert_close(rank[name]["shared"], ranks[0][name]["shared"], atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("eps", [0.0, 1e-5])
+def test_a_variance_beyond_the_range_of_float64(ranks, eps):
+    x, dy = batch(torch.float64).flatten(1, 2)
+    x = (x * SPREADS[:, None]).requires_grad_()
+    y = nkt.BatchNorm1d(4, eps, dtype=x.dtype)(x)
+    gathered = map(torch.cat, zip(*(rank["far spreads"][eps] for rank in ranks), strict=True))
+    for ours, expected in zip(gathered, (y, *torch.autograd.grad(y, x, dy)), strict=True):
+        unit = expected.detach().abs().amax((0, 2), keepdim=True)
+        assert_close(ours / unit, expected / unit, atol=1e-12, rtol=0)
+
+
+def test_ranks_may_differ_in_their_weights(ranks):
+    x, dy = batch(torch.float32)
+    h = nn.functional.batch_norm(x.requires_grad_().flatten(0, 1), None, None, training=True)
+    (dx,) = torch.autograd.grad(h.view_as(x) * WEIGHTS[:, None, :, None], x, dy)
+    ours = torch.stack([rank["own weight"] for rank in ranks])
+    assert_close(ours, dx)
+    assert not ours[:, :, 0].any()
 
 
 def test_one_collective_each_way_and_none_in_evaluation(ranks):

@@ -1,7 +1,7 @@
 """Batch norm and moments of a batch that is spread over devices, by kernels and collectives.
 
 As in `SyncBatchNorm`, forward merges the devices' moments and normalizes by given statistics, and
-backward adds up two sums for each channel. All that is exchanged is float64.
+backward adds up two sums for each channel. Both are exchanged as float64.
 """
 
 from __future__ import annotations
@@ -11,7 +11,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from normkit._core.backend import FLOAT64
@@ -19,9 +18,8 @@ from normkit._core.options import Options
 from normkit._cpu.kernels.formulas import COUNT, SCALE
 from normkit._jax import lowering
 from normkit._jax.call import PARAMETERS, Call, Named, Names
+from normkit._math.across import means_and_weight, rescaling
 from normkit._math.moments import FIELDS, Moments, merge_all
-
-_STEP, _TINY = 2.0**600, 2.0**-900  # one step brings any float64 variance into range
 
 
 def run(call: Call, arrays: Named, wanted: Names) -> Named:
@@ -38,8 +36,7 @@ def _forward(call: Call, arrays: Named, wanted: Names) -> Named:
         return {name: results[name] for name in wanted}
     eps, scale = call.options.eps, jnp.ones_like(whole.var)
     if call.forms.x.dtype == FLOAT64:
-        is_tiny = (whole.var + eps < _TINY) & (abs(whole.mean) < 1)
-        scale = jnp.where(jnp.isfinite(whole.var), jnp.where(is_tiny, _STEP, 1.0), 1 / _STEP)
+        scale = rescaling(whole, eps)
         arrays = arrays | {"x": arrays["x"] * _ranked(call, scale)}
         whole = _measured(call, arrays)
     var = whole.var + eps * scale * scale
@@ -80,16 +77,14 @@ def _backward(call: Call, arrays: Named, wanted: Names) -> Named:
     given, skip = _given(call, arrays), ("skip",) * ("skip" in wanted)
     own = lowering.run(given, arrays, PARAMETERS + skip)
     if "x" in wanted:
-        weight = arrays["weight"].ravel().astype(FLOAT64)
-        sums = jnp.stack([own["bias"].ravel(), own["weight"].ravel()]).astype(FLOAT64) * weight
-        means = lax.psum(sums, call.across) / stats[..., COUNT].ravel().clip(min=1).astype(FLOAT64)
-        # The kernel multiplies the means by this device's weight, and the others' may differ.
-        stand_in = np.finfo(compute).tiny ** 0.5
-        weight = jnp.where((weight == 0) & (means != 0).any(0), stand_in, weight)
-        last = {
-            "means": jnp.where(weight == 0, 0, means / weight),
-            "weight": weight.reshape(arrays["weight"].shape).astype(compute),
-        }
+        weight, count = arrays["weight"].ravel(), stats[..., COUNT].ravel().clip(min=1)
+        means, weight = means_and_weight(
+            jnp.stack([own["bias"].ravel(), own["weight"].ravel()]),
+            weight,
+            lax.pmax(abs(weight), call.across),
+            lambda sums: lax.psum(sums, call.across) / count.astype(FLOAT64),
+        )
+        last = {"means": means, "weight": weight.reshape(arrays["weight"].shape)}
         own |= lowering.run(given, arrays | last, ("x",))
     return {name: own[name].astype(call.form(name).dtype) for name in wanted}
 

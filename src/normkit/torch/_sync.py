@@ -5,6 +5,7 @@ Pickles of format 1 name this module.
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from normkit._calls.operation import prepare
 from normkit._core.backend import MOMENT_FIELDS
 from normkit._core.operands import Inputs, SavedArrays
 from normkit._core.options import Activation, Options
+from normkit._math.across import means_and_weight, rescaling
 from normkit._math.moments import FIELDS, Moments, fields_of, merge_all
 from normkit.torch import _context, _layers, _unfused
 from normkit.torch._drop_in import standard_layout
@@ -152,13 +154,23 @@ class NormkitSyncBatchNorm(torch.autograd.Function):
         inputs = Inputs(x, wide_weight, wide_bias, mask, skip=skip, **given)
         operation, inputs = prepare(arrays, options, inputs)
 
-        mask = inputs.mask
-        whole = _gathered(operation.measure(x, mask), x.numel() // max(channels, 1), group)
+        mask, size = inputs.mask, x.numel() // max(channels, 1)
+        whole, largest = _gathered(operation.measure(x, mask), wide_weight, size, group)
         torch.stack(fields_of(whole), out=fields)
+        scale = rescaling(whole, options.eps) if x.dtype == torch.float64 else None
+        if scale is None or (scale == 1).all():  # all ranks have the same bits, and so agree
+            scale = None
+        else:
+            ranked = scale.reshape(channels, *[1] * (x.ndim - 2))
+            scaled = x * ranked
+            whole, _ = _gathered(operation.measure(scaled, mask), wide_weight, size, group)
+            var, scale = whole.var + options.eps * scale * scale, ranked
+            inputs = inputs._replace(x=scaled, mean=whole.mean, var=var, mean_rest=whole.mean_rest)
+            operation, inputs = prepare(arrays, options._replace(eps=0.0), inputs)
         y, saved = operation.forward(inputs, None, None, True)
 
-        ctx.rest = operation, mask, group
-        sources = weight, bias if options.activation else None  # of the wide ones
+        ctx.rest = operation, mask, group, scale, largest
+        sources = x, weight, bias if options.activation else None  # of the saved arrays
         ctx.save_for_backward(fields, *sources, *saved.arrays)
         ctx.mark_non_differentiable(fields)
         return y, fields
@@ -169,8 +181,8 @@ class NormkitSyncBatchNorm(torch.autograd.Function):
             return torch.compiler.disable(NormkitSyncBatchNorm.backward)(ctx, dy, None)
         if _context.transformed() or not torch._C._has_storage(dy):
             raise NotImplementedError("SyncBatchNorm takes no batched or forward-mode gradients")
-        operation, mask, group = ctx.rest
-        fields, weight, bias, *arrays = ctx.saved_tensors
+        operation, mask, group, scale, largest = ctx.rest
+        fields, x, weight, bias, *arrays = ctx.saved_tensors
         saved = SavedArrays(*arrays)._replace(mask=mask)
         want_x, want_weight, want_bias, want_skip, *_ = ctx.needs_input_grad
         with torch.no_grad():
@@ -181,14 +193,15 @@ class NormkitSyncBatchNorm(torch.autograd.Function):
             own = operation.backward(saved, dense_dy, wanted=wanted)
             dx, dweight, dbias, dskip = None, own.weight, own.bias, own.skip
             if want_x:
-                sums = torch.stack([dbias, dweight]).double()
-                dist.all_reduce(sums, group=group)
-                means = sums / fields[FIELDS.index("count")].clamp(min=1)
+                count, sums = fields[FIELDS.index("count")], torch.stack([dbias, dweight])
+                averaged = partial(_averaged, count, group)
+                means, factor = means_and_weight(sums, saved.weight, largest, averaged)
+                saved = saved._replace(weight=factor)
                 last = operation.backward(saved, dense_dy, means=means, wanted=("x", *skip))
-                dx, dskip = last.x, last.skip
+                dx, dskip = last.x if scale is None else last.x * scale, last.skip
         # The parameters' gradients stay this rank's own: averaging them is the caller's job.
         gradients = [dx, dweight if want_weight else None, dbias if want_bias else None, dskip]
-        if _context.needs_graph(*(sources := (saved.x, weight, bias, saved.skip, dy))):
+        if _context.needs_graph(*(sources := (x, weight, bias, saved.skip, dy))):
             gradients = [g if g is None else _Final.apply(g, *sources) for g in gradients]
         return *gradients, None, None, None
 
@@ -215,9 +228,17 @@ def _wide_parameters(x: Tensor, weight: Any, bias: Any) -> tuple[Tensor, Tensor]
     )
 
 
-def _gathered(own: Moments, size: int, group: Any) -> Moments:
-    """All ranks' moments merged, with the same bits on each. `size` counts masked values too."""
-    message = torch.stack([*fields_of(own), own.var.new_full(own.var.shape, size)])
+def _averaged(count: Tensor, group: Any, sums: Tensor) -> Tensor:
+    dist.all_reduce(sums, group=group)
+    return sums / count.clamp(min=1)
+
+
+def _gathered(own: Moments, weight: Tensor, size: int, group: Any) -> tuple[Moments, Tensor]:
+    """All ranks' moments merged, with the same bits on each, and their weights' largest magnitude.
+
+    `size` counts masked values too.
+    """
+    message = torch.stack([*fields_of(own), weight.abs(), own.var.new_full(own.var.shape, size)])
     table = message.new_empty((dist.get_world_size(group), *message.shape))
     dist.all_gather(list(table.unbind()), message, group=group)
     # Only if no rank has more than one value do they all look, and wait for their devices.
@@ -226,4 +247,4 @@ def _gathered(own: Moments, size: int, group: Any) -> Moments:
             "all ranks together have one value per channel, and batch statistics need more than "
             "one. Use layer norm, which needs no batch."
         )
-    return merge_all(unpack(table[:, :MOMENT_FIELDS].transpose(0, 1)))
+    return merge_all(unpack(table[:, :MOMENT_FIELDS].transpose(0, 1))), table[:, -2].amax(0)
