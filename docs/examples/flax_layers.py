@@ -11,10 +11,14 @@ def value(parameter):
     return None if parameter is None else parameter[...]
 
 
+def ranked(mask, x):  # Flax's masks broadcast from the last axis
+    return None if mask is None else jax.lax.broadcast_to_rank(mask, x.ndim)
+
+
 class LayerNorm(nnx.LayerNorm):
     def __call__(self, x, *, mask=None):
         assert self.reduction_axes == self.feature_axes and self.axis_name is None
-        options = {"axis": self.feature_axes, "eps": self.epsilon, "mask": mask}
+        options = {"axis": self.feature_axes, "eps": self.epsilon, "mask": ranked(mask, x)}
         return nk.layer_norm(x, value(self.scale), value(self.bias), **options)
 
 
@@ -22,7 +26,7 @@ class BatchNorm(nnx.BatchNorm):
     def __call__(self, x, use_running_average=None, *, mask=None):
         assert self.axis_index_groups is None
         arrays = x, value(self.scale), value(self.bias)
-        options = {"channel_axis": self.axis, "eps": self.epsilon, "mask": mask}
+        options = {"channel_axis": self.axis, "eps": self.epsilon, "mask": ranked(mask, x)}
         mean, var = self.mean[...], self.var[...]
         if self.use_running_average if use_running_average is None else use_running_average:
             return nk.batch_norm(*arrays, mean=mean, var=var, **options)

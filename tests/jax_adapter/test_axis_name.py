@@ -65,7 +65,9 @@ def check(case, way):
     assert_right(case, with_gradients(partial(WAYS[way], function))(arrays, case.dy))
 
 
-@pytest.mark.parametrize("way", ["vmap", "shard_map", exhaustive("both"), exhaustive("unchecked")])
+@pytest.mark.parametrize(
+    "way", [exhaustive("vmap"), "shard_map", exhaustive("both"), exhaustive("unchecked")]
+)
 def test_bounds_with_a_mask(way):
     case = draw(BATCH, mean=1e4, mask=MASK)
     case.x[~case.valid] = np.nan
@@ -121,7 +123,8 @@ def plain(x, weight, axis_name):
     return d * jax.lax.rsqrt(var + 1e-5) * weight[:, None]
 
 
-@pytest.mark.parametrize("mapped", [jax.pmap, exhaustive(jax.vmap)])
+@pytest.mark.parametrize("mapped", [jax.pmap, jax.vmap])
+@pytest.mark.exhaustive
 def test_devices_may_differ_in_their_weights(mapped):
     case = draw(BATCH)
     weights = np.float32([case.weight, 0 * case.weight, -3 * case.weight, case.weight**2])
@@ -144,15 +147,15 @@ def test_devices_may_differ_in_their_weights(mapped):
 def test_forward_mode_and_second_derivatives(way):
     case = draw(BATCH)
 
-    def derivatives(norm):
+    def derivatives(norm, way):
         def loss(x):
             arrays = {"x": x, "weight": case.weight}
             return jnp.sin(WAYS[way](lambda a, **named: norm(**a, **named), arrays)).sum()
 
         return jax.jit(lambda x: jax.jvp(jax.value_and_grad(loss), (x,), (jnp.cos(x),))[1])(case.x)
 
-    ours = derivatives(nk.batch_norm)
-    theirs = derivatives(lambda x, weight, axis_name: plain(x, weight, tuple(axis_name)))
+    ours = derivatives(nk.batch_norm, way)
+    theirs = derivatives(plain, "vmap")
     jax.tree.map(partial(assert_allclose, atol=1e-4), ours, theirs)
 
 
@@ -176,7 +179,8 @@ def test_moments_are_the_same_everywhere(mapped):
     assert_allclose(dx, 2 * (x - mean[:, None]) * mask / MASK.sum(), atol=1e-6)
 
 
-@pytest.mark.parametrize("shape", [(45, 37), exhaustive((8, 6, 7))])
+@pytest.mark.parametrize("shape", [(45, 37), (8, 6, 7)])
+@pytest.mark.exhaustive
 def test_one_example_at_a_time(shape):
     case = draw(call("batch", *shape))
 
@@ -189,6 +193,31 @@ def test_one_example_at_a_time(shape):
     assert_right(case, {"y": y, "dx": g.x, "dweight": g.weight.sum(0), "dbias": g.bias.sum(0)})
 
 
+@pytest.mark.parametrize("leading", [None, exhaustive(1)])
+def test_the_formula_spans_a_vmap_inside_shard_map(leading):
+    """As Equinox needs it, for the moments' derivatives and for a GPU."""
+    case = draw(BATCH, mask=MASK, leading=leading)
+    function, arrays = parts(case)
+    with jax.set_mesh(mesh(d=2, e=2)):
+        exported = jax.export.export(with_gradients(partial(by_both, function)))(arrays, case.dy)
+        assert_right(case, exported.call(arrays, case.dy))
+
+
+def test_grad_inside_vmap_inside_shard_map_may_keep_the_moments():
+    case = draw(BATCH)
+
+    def loss(x, dy):
+        options = {"channel_axis": 0, "axis_name": ("v", "d")}
+        y, saved = nk.batch_norm_forward(x, case.weight, case.bias, **options)
+        return jnp.vdot(y, dy), (y, saved.moments)
+
+    each = jax.vmap(jax.grad(loss, has_aux=True), axis_name="v")
+    step = jax.shard_map(each, mesh=mesh(d=4), in_specs=P("d"), out_specs=P("d"))
+    dx, (y, _) = jax.jit(step)(case.x, case.dy)
+    assert_right(case, {"y": y, "dx": dx})
+
+
+@pytest.mark.exhaustive
 def test_other_mapped_axes_stay_apart():
     x = draw(call("batch", 3, 8, 6, 7)).x
     norm, expected = partial(nk.batch_norm, channel_axis=0, axis_name="d"), map(nk.batch_norm, x)
@@ -197,6 +226,7 @@ def test_other_mapped_axes_stay_apart():
     assert_array_equal(jax.vmap(jax.vmap(norm), 1, 1, axis_name="d")(x), outside)
 
 
+@pytest.mark.exhaustive
 def test_an_x_that_is_not_mapped_counts_for_each():
     measure = jax.vmap(lambda _: nk.moments(jnp.ones(2), 0, axis_name="d").count, axis_name="d")
     assert_array_equal(measure(jnp.ones(3)), 6)

@@ -14,7 +14,9 @@ jax = pytest.importorskip("jax")
 jnp = jax.numpy
 
 X = np.random.default_rng(0).normal(1, 2, (8, 6, 6)).astype(np.float32)
-every_layer = pytest.mark.parametrize("name", ["LayerNorm", "BatchNorm"])
+every_layer = pytest.mark.parametrize(
+    "name", [pytest.param("LayerNorm", marks=pytest.mark.exhaustive), "BatchNorm"]
+)
 
 
 def close(ours, theirs):
@@ -28,6 +30,7 @@ def trained(leaf):
 
 
 @every_layer
+@pytest.mark.exhaustive
 def test_flax(name):
     nnx = pytest.importorskip("flax.nnx")
     options = {"axis_name": "d", "momentum": 0.7} if name == "BatchNorm" else {}
@@ -45,6 +48,15 @@ def test_flax(name):
         for layer in ours, stock:
             getattr(layer, mode)()
         close(*((step(layer, X), nnx.state(layer)) for layer in (ours, stock)))
+
+
+@every_layer
+def test_a_flax_mask_broadcasts_from_the_last_axis(name):
+    nnx = pytest.importorskip("flax.nnx")
+    kinds = runpy.run_path(FOLDER / "flax_layers.py")[name], getattr(nnx, name)
+    x, mask = jnp.asarray(X[:6]), np.tri(6, k=1, dtype=bool)
+    layers = (kind(6, rngs=nnx.Rngs(0)) for kind in kinds)
+    close(*(nnx.jit(lambda layer: layer(x, mask=mask) * mask)(layer) for layer in layers))
 
 
 @every_layer

@@ -18,7 +18,7 @@ PLATFORMS = "cpu", "cuda", "rocm", "tpu"
 exhaustive = partial(pytest.param, marks=pytest.mark.exhaustive)
 
 
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+@pytest.mark.parametrize("platform", [exhaustive("cuda"), "tpu"])
 def test_a_program_has_neither_custom_calls_nor_float64(platform):
     case = add_mask(draw(call("add_layer", 3, 5, 83, dropout=0.3, seed=1)), "lengths")
     function, arrays = parts(case)
@@ -31,16 +31,17 @@ def test_a_program_has_neither_custom_calls_nor_float64(platform):
     "call",
     [
         call("add_rms", 3, 21, 5, axis=1, dropout=0.3, seed=2**63 + 5),
-        exhaustive(call("batch", 5, 6, 7, skip=True, activation="silu")),
-        exhaustive(call("layer", 3, 5, 83, leading=1)),
-        exhaustive(call("layer", 3, 83, sd=1e30)),
-        exhaustive(call("layer", 3, 83, dtype=jax.numpy.bfloat16)),
-        exhaustive(call("batch", 5, 6, 7, given=True)),
-        exhaustive(call("group", 3, 12, 7, groups=4)),
-        exhaustive(call("instance", 3, 7, 6, channel_axis=-1)),
+        call("batch", 5, 6, 7, skip=True, activation="silu"),
+        call("layer", 3, 5, 83, leading=1),
+        call("layer", 3, 83, sd=1e30),
+        call("layer", 3, 83, dtype=jax.numpy.bfloat16),
+        call("batch", 5, 6, 7, given=True),
+        call("group", 3, 12, 7, groups=4),
+        call("instance", 3, 7, 6, channel_axis=-1),
     ],
     ids=str,
 )
+@pytest.mark.exhaustive
 def test_an_exported_program_is_right_at_a_large_mean(call):
     case = add_mask(draw(call._replace(options={}), mean=1e4, **call.options), "lengths")
     function, arrays = parts(case)
@@ -49,6 +50,7 @@ def test_an_exported_program_is_right_at_a_large_mean(call):
     assert_right(case, exported(*given).call(*given))
 
 
+@pytest.mark.exhaustive
 def test_axis_name_is_exported():
     x, grid = draw(call("batch", 8, 6, 7), mean=1e4).x, mesh(d=4)
 
@@ -74,6 +76,7 @@ def test_lowering_needs_no_devices(kind):
         assert jax.export.export(gradient, platforms=["tpu"])(x).nr_devices == 64
 
 
+@pytest.mark.exhaustive
 def test_a_formulas_saved_gives_a_kernel_no_plausible_gradient():
     case = draw(call("layer", 3, 83))
     y, saved = jax.export.export(jax.jit(nk.layer_norm_forward))(case.x).call(case.x)

@@ -53,13 +53,13 @@ def run_sharded(case, kind, spec, kept=True):
     [
         (exhaustive if quick != kind else pytest.param)(call, spec, kind)
         for call, spec, quick in [
-            (call("layer", 8, 6, 83), P("d", "e"), "Auto"),
+            (call("layer", 8, 6, 83), P("d", "e"), None),
             (call("rms", 8, 21, 36, axis=1), P("d", None, "e"), None),
             (call("layer", 8, 6, 83, leading=1, skip=True), P("d", "e"), None),
             (call("layer", 4, 21, 36, axis=1, leading=2), P("d", None, "e"), None),
-            (call("add_layer", 8, 6, 83, dropout=0.3, seed=2**63 + 5), P("d", "e"), "Explicit"),
+            (call("add_layer", 8, 6, 83, dropout=0.3, seed=2**63 + 5), P("d", "e"), None),
             (call("add_rms", 8, 6, 83, dtype=jnp.bfloat16, dropout=0.3, seed=1), P("d"), None),
-            (call("group", 8, 12, 35, groups=4), P("d", "e"), "Explicit"),
+            (call("group", 8, 12, 35, groups=4), P("d", "e"), None),
             (call("group", 8, 35, 12, groups=4, channel_axis=-1, leading=1), P("d"), None),
             (call("instance", 8, 6, 63), P("d", "e"), None),
             (call("batch", 8, 6, 63), P("d", "e"), "Auto"),
@@ -84,11 +84,12 @@ def test_only_sums_and_moments_are_exchanged(call, spec, kind):
     ("call", "kind"),
     [
         (call("layer", 8, 84), "Explicit"),
-        exhaustive(call("layer", 8, 84), "Auto"),
-        *(exhaustive(call("group", 8, 12, 5, groups=3), kind) for kind in KINDS),
+        (call("layer", 8, 84), "Auto"),
+        *((call("group", 8, 12, 5, groups=3), kind) for kind in KINDS),
     ],
     ids=str,
 )
+@pytest.mark.exhaustive
 def test_a_split_statistic_is_gathered_along_that_axis_alone(call, kind):
     case = draw(call)
     case.weight = case.bias = None
@@ -115,7 +116,7 @@ def cubes(norm):
 @pytest.mark.parametrize(
     ("order", "kind"),
     [
-        (pytest.param if kind == "Explicit" and "jvp" not in order else exhaustive)(order, kind)
+        (pytest.param if kind == "Explicit" and "grad" in order else exhaustive)(order, kind)
         for order in ORDERS
         for kind in KINDS
     ],
@@ -141,6 +142,7 @@ def test_a_loop_of_calls_runs_on_each_device(kind):
     assert largest_exchange(compiled) == 0
 
 
+@pytest.mark.exhaustive
 def test_saved_does_not_depend_on_the_sharding():
     case = add_mask(draw(call("batch", 8, 6, 63), mean=100), "lengths")
     x = jax.device_put(case.x, jax.NamedSharding(mesh(d=4), P("d")))
@@ -166,6 +168,7 @@ def test_shard_map_sums_a_shared_weights_gradient():
     assert_right(case, with_gradients(mapped)(arrays, case.dy))
 
 
+@pytest.mark.exhaustive
 def test_running_statistics_keep_their_own_sharding():
     x = draw(call("batch", 8, 6, 63)).x
     with jax.set_mesh(mesh("Explicit", d=2, e=2)):

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable
-from dataclasses import replace
-from functools import wraps
 from typing import Any
 
 import jax
@@ -14,7 +12,8 @@ import numpy as np
 from jax import lax
 
 from normkit._core.operands import Inputs
-from normkit._jax.call import Call, Named, Names, Rule
+from normkit._jax.call import Call, Named, Names
+from normkit._jax.loops import over_loops
 from normkit._math import dropout
 from normkit._math.formulas import Formulas
 from normkit._math.moments import FIELDS
@@ -43,22 +42,6 @@ class _Space(JaxNamespace):
 def _formulas(call: Call, arrays: Named, dtype: Any) -> Formulas:
     space = _Space(call.across) if call.across else JaxNamespace()
     return Formulas(space, call.plan, Inputs(*map(arrays.get, Inputs._fields)), dtype)
-
-
-def over_loops(rule: Rule) -> Rule:
-    """Lets a formula that knows no loops take them."""
-
-    @wraps(rule)
-    def mapped(call: Call, arrays: Named, wanted: Names) -> Named:
-        if not call.loops:
-            return rule(call, arrays, wanted)
-        loop, name = call.loops[0], object()
-        inner = replace(call, loops=call.loops[1:], across=call.across + (name,) * loop.joint)
-        ins, outs = ({n: 0 if call.has(n, loop) else None for n in ns} for ns in (arrays, wanted))
-        each = jax.vmap(lambda arrays: mapped(inner, arrays, wanted), (ins,), outs, name)
-        return each(arrays)
-
-    return mapped
 
 
 @over_loops

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from functools import partial, wraps
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
 from normkit._core.layout import dense
 from normkit._core.operands import Inputs
-from normkit._jax.call import PARAMETERS, Call, Named, Names, Rule, is_data
+from normkit._jax.call import PARAMETERS, Call, Named, Names, Rule, is_data, primal
 
 
 def run(rule: Rule, call: Call, arrays: Named, wanted: Names) -> Named:
@@ -20,11 +23,32 @@ def run(rule: Rule, call: Call, arrays: Named, wanted: Names) -> Named:
     for index, loop in enumerate(call.loops):
         statistics_differ = call.options.norm.over_batch and "mean" not in loop.shared
         if statistics_differ or call.options.dropout:
-            return _in_turn(rule, call, arrays, wanted, index)
+            return _apart(lax.map, partial(run, rule), call, arrays, wanted, index)
     return _Folded(call).run(rule, arrays, wanted)
 
 
-def _in_turn(rule: Rule, call: Call, arrays: Named, wanted: Names, index: int) -> Named:
+def over_loops(rule: Rule) -> Rule:
+    """Lets a formula that knows no loops take them.
+
+    Joint ones are folded, as JAX's collectives fail on a `vmap`'s axis inside `shard_map`.
+    """
+
+    @wraps(rule)
+    def mapped(call: Call, arrays: Named, wanted: Names) -> Named:
+        for index, loop in enumerate(call.loops):
+            if not loop.joint:
+                return _apart(_at_once, mapped, call, arrays, wanted, index)
+        return run(rule, call, arrays, wanted)
+
+    return mapped
+
+
+def _at_once(function: Any, arrays: Named) -> Named:
+    return jax.vmap(function)(arrays)
+
+
+def _apart(map_: Any, rule: Rule, call: Call, arrays: Named, wanted: Names, index: int) -> Named:
+    """Maps `rule` over one loop. It gets the others."""
     loop, before = call.loops[index], call.loops[:index]
     inner = replace(call, loops=before + call.loops[index + 1 :])
     places = {
@@ -33,7 +57,7 @@ def _in_turn(rule: Rule, call: Call, arrays: Named, wanted: Names, index: int) -
         if call.has(name, loop)
     }
     mapped = {n: jnp.moveaxis(a, places[n], 0) for n, a in arrays.items() if n in places}
-    results = lax.map(lambda each: run(rule, inner, arrays | each, wanted), mapped)
+    results = map_(lambda each: rule(inner, arrays | each, wanted), mapped)
     return {
         name: jnp.moveaxis(each, 0, places[name]) if name in places else each.sum(0)
         for name, each in results.items()
@@ -79,7 +103,7 @@ class _Folded:
 
     def _repeats(self, name: str) -> bool:
         """Whether it becomes an array of x's rank that has a part for each example."""
-        if name not in PARAMETERS:
+        if primal(name) not in PARAMETERS:
             return name == "mask"
         features = [len(self._lead) + axis for axis in self._call.plan.roles.features]
         return any(size > 1 for a, size in enumerate(self._padded(name)) if a not in features)

@@ -1,4 +1,4 @@
-"""Three JAX primitives: the forward kernel, its tangent, and the tangent's transpose.
+"""JAX primitives: the forward kernel, its tangent, and the tangent's transpose.
 
 That transpose is the backward kernel, so on the CPU `grad` runs kernels alone. Every other
 derivative, and every other platform, gets `formulas`. `vmap` only adds a `Loop` to the call: what
@@ -21,6 +21,7 @@ from jax.interpreters import ad, batching, mlir
 from normkit._core import operands
 from normkit._jax import cpu, explicit, formulas, partition
 from normkit._jax.call import PARAMETERS, Call, Loop, Named, Names, Rule, primal
+from normkit._jax.loops import over_loops
 from normkit._math.moments import FIELDS
 
 _DIFFERENTIABLE = operands.names(operands.DIFFERENTIABLE)
@@ -145,11 +146,12 @@ class _Forward(_Primitive):
             moved = TANGENT(call, saved_arrays(call, arrays, results) | linear, outputs)
 
         # `TANGENT` leaves out the derivatives of the moments, and those by given ones.
-        others, rest = (("x",), ("mean", "var")) if "mean" in wanted else (("mean", "var"), ("y",))
-        if moving := {name: tangents[name] for name in others if name in tangents}:
-            formula = partial(explicit.automatic, self.formula, call, wanted=rest)
-            for name, tangent in _tangents(formula, arrays, moving).items():
-                moved[name] = moved[name] + tangent if name in moved else tangent
+        if "mean" in wanted and "x" in tangents:
+            moved |= MOMENTS_TANGENT(call, arrays | {"dx": tangents["x"]}, ("mean", "var"))
+        if moving := {name: tangents[name] for name in ("mean", "var") if name in tangents}:
+            formula = partial(explicit.automatic, self.formula, call, wanted=("y",))
+            dy = _tangents(formula, arrays, moving)["y"]
+            moved["y"] = moved["y"] + dy if "y" in moved else dy
         return results, moved
 
     def transpose(self, call: Call, known: Named, linear: Named, cotangents: Named) -> Named:
@@ -169,6 +171,14 @@ class _Tangent(_Primitive):
             arrays["dtotal"] = cotangents["total"]
         gradients = BACKWARD(call, arrays, tuple(map(primal, linear)))
         return {f"d{name}": gradient for name, gradient in gradients.items()}
+
+
+class _MomentsTangent(_Primitive):
+    """From a call's inputs and x's tangent. Most programs never use it, and so trace no formula."""
+
+    def formula(self, call: Call, arrays: Named, wanted: Names) -> Named:
+        measure = partial(formulas.forward, call, wanted=wanted)
+        return _tangents(measure, arrays, {"x": arrays["dx"]})
 
 
 class _Backward(_Primitive):
@@ -213,6 +223,7 @@ def _types(call: Call, types: Named, wanted: Names) -> Named:
 
 
 FORWARD, TANGENT, BACKWARD = _Forward("forward"), _Tangent("tangent", False), _Backward("backward")
+MOMENTS_TANGENT = _MomentsTangent("moments_tangent", False)
 
 
 def saved_arrays(call: Call, inputs: Named, results: Named) -> Named:
@@ -222,7 +233,7 @@ def saved_arrays(call: Call, inputs: Named, results: Named) -> Named:
     return {name: a for name, a in inputs.items() if name in _SAVED and name not in unread} | own
 
 
-@formulas.over_loops
+@over_loops
 def _tangent_formula(call: Call, arrays: Named, wanted: Names) -> Named:
     tangents = {name: arrays[f"d{name}"] for name in _DIFFERENTIABLE if f"d{name}" in arrays}
     if call.plan.problem.add:
