@@ -29,8 +29,14 @@ y = np.where(valid, nk.batch_norm(x, mask=valid, eps=0), np.nan)
 print(y)
 # --8<-- [end:missing]
 
+
 # --8<-- [start:dask]
-x = da.random.default_rng(0).normal(1000, 3, (6000, 40), chunks=(1000, 40))
+def read(_, block_info):
+    rows = slice(*block_info[0]["array-location"][0])
+    return np.load("table.npy", mmap_mode="r")[rows, :-1]
+
+
+x = da.empty(features.shape, chunks=(1000, -1)).map_blocks(read, dtype=features.dtype)
 y = nk.batch_norm(x, eps=0)  # nothing is read yet
 y.store(np.lib.format.open_memmap("scaled.npy", "w+", y.dtype, y.shape))
 # --8<-- [end:dask]

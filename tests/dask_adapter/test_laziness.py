@@ -80,6 +80,7 @@ def test_a_lazy_mask_is_checked_when_it_is_read():
         nk.layer_norm(chunked(), mask=da.full(120, 2)).compute()
 
 
+@pytest.mark.exhaustive
 def test_later_changes_to_the_arguments_do_not_count():
     x, weight, mask = chunked(), normal(37), np.ones(120, bool)
     y, saved = nk.batch_norm_forward(x, weight, mask=mask)
@@ -88,6 +89,7 @@ def test_later_changes_to_the_arguments_do_not_count():
     np.testing.assert_array_equal(dask.compute(y, nk.backward(X[::-1], saved).x), before)
 
 
+@pytest.mark.exhaustive
 def test_a_fresh_seed_is_drawn_once_for_each_call():
     x, zeros = chunked(np.ones_like(X)), np.zeros_like(X)
     (_, total), saved = nk.add_layer_norm_forward(x, zeros, dropout=0.5)
@@ -95,14 +97,44 @@ def test_a_fresh_seed_is_drawn_once_for_each_call():
     assert (nk.add_layer_norm(x, zeros, dropout=0.5)[1] != total).any().compute()
 
 
-def test_chunks_that_change_between_passes_are_noticed():
+def given_moments_of(source, x):
+    m = nk.moments(source, 0)
+    return nk.batch_norm(x, mean=m.mean, var=m.var)
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        nk.batch_norm,
+        lambda x: nk.batch_norm(chunked(), skip=x),
+        lambda x: nk.backward(x, nk.batch_norm_forward(chunked())[1]).x,
+        lambda x: given_moments_of(x, x),
+        lambda x: given_moments_of(chunked(), x),
+    ],
+    ids=["x", "skip", "dy", "own moments", "other moments"],
+)
+@pytest.mark.parametrize("change", ["one value", "order"])
+def test_chunks_that_change_between_passes_are_noticed(work, change):
     rng = np.random.default_rng(0)
-    noisy = chunked().map_blocks(lambda x: x + rng.random(x.shape, x.dtype), meta=X[:0])
-    with pytest.raises(RuntimeError, match=r"x or the mask differed.*persist"):
-        nk.batch_norm(noisy).compute()
-    with pytest.raises(RuntimeError, match="dy or the skip differed"):
-        nk.backward(noisy, nk.batch_norm_forward(chunked())[1]).x.compute()
-    np.testing.assert_allclose(nk.batch_norm(noisy.persist()).compute().var(0), 1, 1e-4)
+
+    def changed(chunk):
+        if change == "order":
+            return rng.permutation(chunk)
+        chunk = chunk.copy()
+        chunk[0, 1] = rng.random()  # which is in no sample
+        return chunk
+
+    x = chunked().map_blocks(changed, meta=X[:0])
+    with pytest.raises(RuntimeError, match=r"differed when it was read again.*persist"):
+        work(x).compute()
+    assert np.isfinite(work(x.persist()).compute()).all()
+
+
+def test_given_moments_share_their_pass_with_the_check():
+    reads = []
+    x = chunked().map_blocks(lambda each: reads.append(1) or each, meta=X[:0])
+    np.testing.assert_allclose(given_moments_of(x, x).compute(), nk.batch_norm(X), atol=1e-5)
+    assert len(reads) == 2 * x.npartitions
 
 
 @pytest.mark.parametrize(
@@ -169,8 +201,12 @@ def missing_values_stay(x, _):
 
 
 def given_its_own_moments(x, _):
-    m = nk.moments(x, 0)
-    return [nk.batch_norm(x, mean=m.mean, var=m.var)]
+    return [given_moments_of(x, x)]
+
+
+def given_other_moments(x, _):
+    half = len(x) // 2
+    return [x[half:] + given_moments_of(x[:half], x[half:])]
 
 
 def training_step(x, _):
@@ -190,7 +226,12 @@ def memory_mapped_dy(x, path):
         missing_values_stay,
         *(
             pytest.param(each, marks=pytest.mark.exhaustive)
-            for each in (given_its_own_moments, training_step, memory_mapped_dy)
+            for each in (
+                given_its_own_moments,
+                given_other_moments,
+                training_step,
+                memory_mapped_dy,
+            )
         ),
     ],
 )

@@ -48,15 +48,16 @@ def test_update_running(options):
 @pytest.mark.parametrize(
     "make",
     [
-        pytest.param(lambda: nk.BatchNorm(4), marks=pytest.mark.exhaustive),
+        lambda: nk.BatchNorm(4),
         lambda: nk.BatchNorm(4, momentum=None),
         lambda: nk.InstanceNorm(4, track_running_stats=True),
-        pytest.param(lambda: nk.GroupNorm(2, 4), marks=pytest.mark.exhaustive),
-        pytest.param(lambda: nk.LayerNorm(80), marks=pytest.mark.exhaustive),
+        lambda: nk.GroupNorm(2, 4),
+        lambda: nk.LayerNorm(80),
         lambda: nk.RMSNorm(80, affine=False),
     ],
     ids=lambda make: repr(make()),
 )
+@pytest.mark.exhaustive
 def test_layers_train_as_on_numpy_arrays(make):
     def results(put):
         layer, found = make(), []

@@ -39,16 +39,20 @@ CUTS = [
 ]
 
 
-@pytest.mark.parametrize(("call", "chunks"), CUTS, ids=str)
+def cuts(*usual):
+    """Each shape of a chunk compiles kernels of its own, so few run by default."""
+    marked = (
+        pytest.param(*each, marks=[exhaustive] * (n not in usual)) for n, each in enumerate(CUTS)
+    )
+    return pytest.mark.parametrize(("call", "chunks"), list(marked), ids=str)
+
+
+@cuts(0, 2, 5, 9)
 def test_each_norm(call, chunks):
     check_cut(draw(call, mean=1e5), chunks)
 
 
-@pytest.mark.parametrize(
-    ("call", "chunks"),
-    [each if each is CUTS[4] else pytest.param(*each, marks=exhaustive) for each in CUTS],
-    ids=str,
-)
+@cuts()
 def test_a_mask_and_the_epilogue(call, chunks):
     case = draw(call, skip=True, activation="relu", leading=None if "given" in call.options else 1)
     check_cut(add_mask(case, "positions"), chunks)
@@ -70,12 +74,8 @@ def test_halves_are_rounded_once():
         assert np.mean(results[name] == expected[name].value.astype(np.float16)) > 0.99
 
 
-_USUAL = "mean-near-the-maximum", "denormal"
-
-
-@pytest.mark.parametrize(
-    "values", [name if name in _USUAL else pytest.param(name, marks=exhaustive) for name in VALUES]
-)
+@exhaustive
+@pytest.mark.parametrize("values", VALUES)
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_extreme_values(dtype, values):
     case = draw(call("batch", 120, 37, eps=0), dtype)
@@ -84,9 +84,10 @@ def test_extreme_values(dtype, values):
     check_cut(case, (40, -1))
 
 
-@pytest.mark.parametrize("activation", [None, pytest.param("silu", marks=exhaustive)])
+@pytest.mark.parametrize("activation", [None, "silu"])
 @pytest.mark.parametrize("sign", [1, -1])
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
+@exhaustive
 def test_dy_times_the_weight_is_out_of_range(dtype, sign, activation):
     far = float(np.finfo(dtype).max) ** (0.7 * sign)
     case = draw(call("batch", 120, 37, eps=0), dtype, mean=0, sd=far, activation=activation)
@@ -96,6 +97,7 @@ def test_dy_times_the_weight_is_out_of_range(dtype, sign, activation):
 
 @pytest.mark.parametrize("given", [False, True])
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
+@exhaustive
 def test_only_the_chunks_shares_of_a_gradient_overflow(dtype, given):
     case = draw(call("batch", 80, 37, given=given), dtype)
     case.dy[:40], case.dy[40:] = np.finfo(dtype).max / 8, np.finfo(dtype).max / -8

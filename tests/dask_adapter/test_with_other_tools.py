@@ -27,6 +27,7 @@ def test_apply_ufunc(xr, how, chunks):
     np.testing.assert_allclose(y.transpose("time", ...), nk.batch_norm(X), atol=1e-5)
 
 
+@pytest.mark.exhaustive
 def test_a_data_array_is_as_lazy_as_what_it_holds(xr):
     data = xr.DataArray(X, dims=("time", "site"))
     lazy = data.chunk(time=20)
@@ -44,7 +45,8 @@ def test_a_data_array_is_as_lazy_as_what_it_holds(xr):
     np.testing.assert_allclose(dx.compute(), nk.backward(X[::-1], saved).x, atol=1e-4)
 
 
-def test_a_cluster_of_processes(tmp_path):
+@pytest.mark.parametrize("thorough", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
+def test_a_cluster_of_processes(tmp_path, thorough):
     distributed = pytest.importorskip("distributed")
     X.tofile(tmp_path / "x")
     weight, dy = normal(37), normal(120, 37, seed=1)
@@ -59,7 +61,7 @@ def test_a_cluster_of_processes(tmp_path):
     ):
         stored = from_file(tmp_path / "x", X.shape, 20)
         shuffled = da.from_array(X, (-1, 10)).rechunk((20, -1), method="p2p")
-        for x in (stored, stored.persist(), shuffled):
+        for x in (stored, stored.persist(), shuffled) if thorough else (stored,):
             lazy, lazily_saved = nk.batch_norm_forward(x, weight)
             lazy_g = nk.backward(dy, lazily_saved)
             results = dask.compute(lazy, lazy_g.x, lazy_g.weight)

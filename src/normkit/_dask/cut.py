@@ -25,7 +25,7 @@ from normkit._dask.whole import ARRAYS, PARAMETERS, Call, Norm, shares
 from normkit._math.moments import Moments
 
 
-def measure(call: Call, rule: Rule, x: Array, mask: Array = None) -> Partial:
+def measure(call: Call, rule: Rule, x: Array, mask: Array = None, skip: Array = None) -> Partial:
     wide = x.astype(FLOAT64, copy=False) if call.compute == FLOAT64 else x
 
     def fields(shift: int) -> Array:
@@ -35,7 +35,7 @@ def measure(call: Call, rule: Rule, x: Array, mask: Array = None) -> Partial:
             m = Moments(m.count, np.zeros_like(m.mean), m.var + m.mean * m.mean)
         return ranges.stacked(m)
 
-    return rule.measured(fields, mark(x, mask))
+    return rule.measured(fields, mark(x, mask, skip))
 
 
 def forward(call: Call, **chunks: Any) -> Array:
@@ -59,12 +59,12 @@ def sums(call: Call, dy: Array, **chunks: Any) -> dict[str, Partial]:
     summed = {
         n: partial(chunk.by_parameter.sum, chunks[n].shape) for n in PARAMETERS if n in chunks
     }
-    slopes = ranges.slopes(call.compute).measured(fields, mark(dy, chunks.get("skip")))
+    slopes = ranges.slopes(call.compute).measured(fields, mark(dy))
     return {"x": slopes} | shares(at, summed)
 
 
 def backward(call: Call, dy: Array, slopes: Settled, **chunks: Any) -> dict[str, Array]:
-    check_marked(slopes.marks, "dy or the skip", dy, chunks.get("skip"))
+    check_marked(slopes.marks, "dy", dy)
     chunk = _Chunk(call, **chunks)
     first, means = chunk.pulled_back(dy), slopes.fields[:2] / np.maximum(chunk.moments.count, 1)
     if not call.options.norm.centers:
@@ -85,7 +85,7 @@ class _Chunk:
     def __init__(
         self, call: Call, statistics: Settled, x: Array, mask: Array = None, **others: Array
     ) -> None:
-        check_marked(statistics.marks, "x or the mask", x, mask)
+        check_marked(statistics.marks, "x, the mask or the skip", x, mask, others.get("skip"))
         self._call, self._mask, self._others = call, mask, others
         split = call.split(x).shape
         kept = (axis for axis in range(len(split)) if axis not in call.axes)

@@ -25,7 +25,7 @@ from normkit._core.plan import Plan
 from normkit._dask import cut, ranges, whole
 from normkit._dask.graphs import each_chunk, merged, picked
 from normkit._dask.operands import accept, chunks_for, form_of, placed, rechunked, working_chunks
-from normkit._dask.rereading import reread
+from normkit._dask.rereading import checked, marks_of, reread
 from normkit._dask.residual import Add
 from normkit._dask.whole import PARAMETERS, Call
 from normkit._math.moments import Moments
@@ -64,10 +64,15 @@ class Saved:
 
         self._owners, self._statistic_chunks = self._ownership()
         self._span = math.prod(max(Counter(each).values()) for each in self._owners)
-        self._has_lazy_mean = isinstance(given.get("mean"), da.Array)  # perhaps by a pass over x
+        # Lazy statistics may take a pass over x. These are the arguments that they come from.
+        lazy = {name: array for name, array in given.items() if isinstance(array, da.Array)}
+        behind = {layer for name in _GIVEN if name in lazy for layer in lazy[name].dask.layers}
+        self._awaits_statistics = bool(behind) and self._span > _HELD
+        self._measured_from = {name for name, array in lazy.items() if array.name in behind}
         self._is_cut = self._span > 1 and problem.given is None and options.norm.normalizes
         if self._is_cut:
-            self._statistics = self._measured(self._call, options.eps, self._again(self._measures))
+            first = self._again(self._marked(self._arrays))
+            self._statistics = self._measured(self._call, options.eps, first)
 
     def result(self) -> Any:
         call, tasks = self._call, cut if self._is_cut else whole
@@ -167,7 +172,20 @@ class Saved:
         """The arguments of a pass that normalizes."""
         if self._is_cut:
             return self._again(self._arrays | more, statistics=self._spread_out(self._statistics))
-        return self._again(self._arrays | more) if self._has_lazy_mean else self._arrays | more
+        arrays = self._arrays | more
+        if not self._awaits_statistics:
+            return arrays
+        # The marks share the statistics' pass if they can. Otherwise they take one of their own.
+        marked = self._marked(arrays)
+        marks = marks_of(marked if marked.keys() <= self._measured_from else self._again(marked))
+        arrays = self._again(arrays, marks=marks)
+        del arrays["marks"]
+        return arrays | {"x": checked(self._marked(arrays), marks)}
+
+    @staticmethod
+    def _marked(arrays: dict[str, Any]) -> dict[str, Any]:
+        """Those that must be the same in each pass."""
+        return {name: arrays[name] for name in ("x", "mask", "skip", "dy") if name in arrays}
 
     def _summed(self, name: str, shares: Any) -> Any:
         """A parameter's gradient."""

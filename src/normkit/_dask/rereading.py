@@ -17,7 +17,7 @@ from dask.base import clone_key, tokenize
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import Alias, DataNode, Task, TaskRef
 
-from normkit._dask.graphs import MERGED, keys_of
+from normkit._dask.graphs import MERGED, each_chunk, keys_of
 
 _SAMPLES = 256
 
@@ -104,9 +104,41 @@ def _chunk_at(array: Any, index: tuple[int, ...]) -> tuple[Any, ...]:
 
 
 def mark(*chunks: np.ndarray | None) -> int:
-    """A hash of a sample, by which a later pass knows that it has read the same."""
-    samples = (each.flat[:: each.size // _SAMPLES | 1] for each in chunks if each is not None)
-    return zlib.crc32(b"".join(sample.tobytes() for sample in samples))
+    """By which a later pass knows that it has read the same.
+
+    A sum of all bits shows a change anywhere, and a sample shows a new order. A hash of the whole
+    would take longer than the norm.
+    """
+    found = 0
+    for chunk in (each for each in chunks if each is not None):
+        bits = chunk.view(f"u{chunk.itemsize}")
+        total = (
+            np.intp(np.count_nonzero(chunk))
+            if chunk.dtype == bool
+            else bits.sum(None, bits.dtype.type)
+        )
+        sample = chunk.flat[:: chunk.size // _SAMPLES | 1]
+        found = zlib.crc32(total.tobytes() + sample.tobytes(), found)
+    return found
+
+
+def marks_of(arrays: dict[str, Any]) -> Any:
+    """For `checked`, where no pass takes the marks on its way."""
+    return each_chunk("mark", _marks, object, **arrays)
+
+
+def _marks(**chunks: np.ndarray) -> frozenset[int]:
+    return frozenset([mark(*chunks.values())])
+
+
+def checked(arrays: dict[str, Any], marks: Any) -> Any:
+    """The first array, whose chunks raise an error unless all arrays' are as they were marked."""
+    return each_chunk("checked", _checked, next(iter(arrays.values())).dtype, **arrays, marks=marks)
+
+
+def _checked(marks: frozenset[int], **chunks: np.ndarray) -> np.ndarray:
+    check_marked(marks, " or ".join(chunks), *chunks.values())
+    return next(iter(chunks.values()))
 
 
 def check_marked(marks: frozenset[int], title: str, *chunks: np.ndarray | None) -> None:
