@@ -198,9 +198,39 @@ def reshapes_in_place(m, x):
     return m.unit(0, x).unsqueeze_(0).relu()
 
 
+def sum_is_its_own_skip(m, x):
+    total = x + m.linear(x)
+    return m.ln(total) + total
+
+
+def adds_to_an_alias(m, x):
+    h = x.sin()
+    total = h.contiguous()
+    total += x
+    return m.ln(total) + h.cos()
+
+
+def reads_without_grad(m, x):
+    with torch.no_grad():
+        teacher = m.unit(0, x)
+    y = m.unit(1, x)
+    with torch.no_grad():
+        largest = y.abs().max()
+    return y.sin() / largest + teacher
+
+
+def views_what_grew_from_one_pixel(m, x):
+    pooled = F.adaptive_avg_pool2d(m.unit(0, x), 1).sin()
+    return F.interpolate(pooled.clone(), (5, 6)).view(3, -1), pooled
+
+
 @pytest.mark.parametrize(
     "forward",
     [
+        sum_is_its_own_skip,
+        adds_to_an_alias,
+        reads_without_grad,
+        views_what_grew_from_one_pixel,
         read_twice,
         skip_changes_later,
         overwrites_its_skip,
@@ -217,6 +247,32 @@ def test_a_value_that_something_else_reads_or_changes(forward):
     assert ("NormkitNorm" in compared(forward)) == (
         forward not in (switches_mode, reshapes_in_place)
     )
+
+
+def test_a_skip_changes_after_the_graph():
+    def forward(m, x):
+        skip = x.sin()
+        y = F.silu(m.gn(x) + skip)
+        torch._dynamo.graph_break()
+        return skip.add_(y)
+
+    assert compared(forward, fullgraph=False)["NormkitNorm"]
+
+
+def changes_data(m, x):
+    y = m.ln(x)
+    y.data.clamp_(-0.5, 0.5)
+    return m.linear(y)
+
+
+def shift_changes_later(m, x):
+    shift = x.mean(1, keepdim=True)
+    return m.linear(F.layer_norm(x, (6,)) + shift) + shift.add_(1)
+
+
+@pytest.mark.parametrize("forward", [changes_data, shift_changes_later])
+def test_recomputing_leaves_what_changes(forward):
+    assert compared(forward, TOKENS, RECOMPUTE)["NormkitNorm"]
 
 
 def test_inference():
@@ -257,7 +313,31 @@ def test_graph_breaks_and_checkpoints():
         return checkpoint(lambda h: m.ln(h).sin(), y, use_reentrant=False)
 
     found = compared(forward, options=RECOMPUTE, fullgraph=False)
-    assert found["NormkitNorm"] + found["NormkitOperator"] == 2
+    assert found["NormkitNorm"] == 2
+
+
+def test_a_checkpoint_repeats_its_random_numbers():
+    def forward(m, x):
+        def inner(h):
+            return F.dropout(m.ln(h).sin(), 0.5).sin()
+
+        return checkpoint(lambda h: checkpoint(inner, h, **kind).sin(), x.sin(), **kind)
+
+    kind = {"use_reentrant": False}
+    assert compared(forward)["NormkitNorm"] == 1
+
+
+@pytest.mark.parametrize("prepare", [lambda model: model, nkt.convert], ids=["plain", "converted"])
+def test_a_checkpoint_around_a_batch_norm(prepare):
+    def forward(m, x):
+        return checkpoint(lambda h: m.unit(0, h).relu(), x, use_reentrant=False)
+
+    plain, x = Model(lambda m, x: m.unit(0, x).relu()), torch.randn(IMAGES, dtype=torch.float64)
+    model = prepare(copy.deepcopy(plain))
+    model.formula = forward
+    ours, theirs = step(compiled(model, fullgraph=True), model, x)[0], step(plain, plain, x)[0]
+    assert_close(ours[:2], theirs[:2])
+    assert_close(model.bns[0].running_var, plain.bns[0].running_var)
 
 
 def test_normkits_own_functions_take_the_direct_route():

@@ -282,6 +282,28 @@ def test_result_dtypes(forward, weight):
     assert nkt.report(layer) == {"": "swapped"}
 
 
+def test_autocast_may_start_later():
+    def forward(self, x):
+        return rms((x @ torch.diag(self.var)).float())
+
+    layer, x = nkt.convert(layer_of(forward)), torch.randn(2, 6, requires_grad=True)
+    for enabled in (False, True, False):
+        with torch.autocast("cpu", enabled=enabled):
+            assert_close(y := layer(x), forward(layer, x))
+        assert runs_on_kernels(y)
+
+
+def test_a_parametrized_weight_that_is_read_twice():
+    class Casting(nn.LayerNorm):
+        def forward(self, x):
+            return F.layer_norm(x.to(self.weight.dtype), (6,), self.weight, self.bias)
+
+    layer, x = Casting(6), torch.randn(2, 6)
+    expected = nn.utils.parametrize.register_parametrization(layer, "weight", nn.Softplus())(x)
+    assert_close(y := nkt.convert(layer)(x), expected)
+    assert runs_on_kernels(y)
+
+
 def test_the_input_may_change_where_the_formula_allowed_it():
     def block(x):
         h = x * 1

@@ -19,6 +19,7 @@ from normkit._core.operands import Inputs
 from normkit._core.options import Options
 from normkit.torch import _fused, _in_graph, _recompute
 from normkit.torch._channels_last import turn_channels_last
+from normkit.torch._checkpoints import checkpoints, run_checkpoints_eagerly
 from normkit.torch._graphs.nodes import EXAMPLE, OWN, call_of
 from normkit.torch._graphs.search import find_norms
 from normkit.torch._rewrite import rewrite
@@ -36,6 +37,7 @@ def compile_graph(
         _tag_for_recomputing(module.graph, recompute)
         return torch._dynamo.lookup_backend(then)(module, inputs)
     _fuse(module, _recompute.norm if recompute else _fused.norm, recompute)
+    run_checkpoints_eagerly(module)
     return _recompute.recomputing(module.forward) if recompute else module.forward
 
 
@@ -57,8 +59,8 @@ def _fuse(module: GraphModule, norm: Callable[..., Any], recomputes: bool) -> No
     for node in list(module.graph.nodes):
         if node.target is _in_graph.forward:
             _gather_own_call(node)
-        elif node.target is torch.ops.higher_order.tag_activation_checkpoint:
-            _fuse(getattr(module, node.args[0].target), _fused.norm, False)
+    for _, body in checkpoints(module):
+        _fuse(body, _fused.norm, False)
     matches, _ = find_norms(module.graph, recomputes)
     rewrite(module.graph, matches, norm)
     turn_channels_last(module.graph)

@@ -7,12 +7,11 @@ Whatever could tell the layout, and the caller, gets the one that it would have 
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
+from torch import Tensor
 from torch.fx import Graph, Node
 
-from normkit.torch._graphs.effects import Effects
+from normkit.torch._graphs.effects import Effects, switches_mode
 from normkit.torch._graphs.nodes import asks_size, call_of, cast_source, example, is_floats, same
 
 # Their values do not depend on the layout, and they are no views.
@@ -31,33 +30,45 @@ def turn_channels_last(graph: Graph) -> None:
     turned: set[Node] = set()  # those that may not have their example's layout
     copies: dict[Node, Node] = {}  # each in the other layout, of a value that nothing changes
 
-    def use_copy(node: Node, source: Node, layout: Any) -> None:
-        with graph.inserting_before(node):
-            copy = copies.get(source) or graph.call_method(
-                "contiguous", (source,), {"memory_format": layout}
-            )
+    def use_copy(node: Node, source: Node) -> None:
+        if source in copies:
+            copy = copies[source]
+        elif source in turned:
+            with graph.inserting_after(source):  # in the same grad mode
+                copy = graph.call_function(_in_default_layout, (source,))
+        else:
+            with graph.inserting_before(node):
+                layout = {"memory_format": torch.channels_last}
+                copy = graph.call_method("contiguous", (source,), layout)
         if not effects.changed_after(node, [source]):
             copies[source] = copy
         node.replace_input_with(source, copy)
 
     for node in nodes:
+        if switches_mode(node):  # a copy from under `no_grad` passes no gradient on
+            copies = {source: copy for source, copy in copies.items() if source in turned}
         sources = [each for each in node.all_input_nodes if each in turned]
         if asks_size(node) or not (sources or _gains(node)):
             continue
         if not _is_indifferent(node):
             for source in sources:
-                use_copy(node, source, torch.contiguous_format)
+                use_copy(node, source)
             continue
         for source in [each for each in node.all_input_nodes if each not in turned]:
             if source in copies or (_gains(node) and source is node.args[0]):
-                use_copy(node, source, torch.channels_last)
+                use_copy(node, source)
         if _stays_whole(node, effects):
             turned.add(node)
             continue
         with graph.inserting_after(node):
-            own = graph.call_method("contiguous", (node,))
+            own = graph.call_function(_in_default_layout, (node,))
         for user in [user for user in node.users if user is not own]:
             user.replace_input_with(node, own)
+
+
+def _in_default_layout(x: Tensor) -> Tensor:
+    """`contiguous` leaves the strides of axes of size 1, by which later results are laid out."""
+    return x.contiguous().to(memory_format=torch.contiguous_format)
 
 
 def _gains(node: Node) -> bool:

@@ -68,7 +68,8 @@ class _Writer:
             x = self._call(_fused.own_copy, x, *others)
 
         options, running = self._value((tuple(match.options), match.running))
-        y = call = self._call(self._norm, options, tuple(inputs._replace(x=x)), running)
+        norm = _fused.norm if match.overwritten else self._norm
+        y = call = self._call(norm, options, tuple(inputs._replace(x=x)), running)
         call.node.meta[OWN] = True
         if match.total:
             y = call[0]

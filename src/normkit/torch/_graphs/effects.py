@@ -39,16 +39,22 @@ def _written(node: Node) -> set[int]:
     if call.name in ("batch_norm", "instance_norm"):
         return _memory([call.arguments.get(name) for name in ("running_mean", "running_var")])
     if call.name:
-        return _memory([node.all_input_nodes[:1] * call.in_place, node.kwargs.get("out")])
+        first = list(node.args[:1]) or node.all_input_nodes[:1]  # it may be a list of tensors
+        return _memory([first * call.in_place, node.kwargs.get("out")])
     # An unknown function may be the one that changed any input which something did change.
     inputs = _tensors(node.all_input_nodes * (node.op != "output"))
     return {_storage(each) for each in inputs if each.is_inference() or each._version}
 
 
-def _switches_mode(node: Node) -> bool:
+def switches_mode(node: Node) -> bool:
     """Entering `no_grad` or autocast is a call that involves no tensor and has no value."""
     is_call = node.op == "call_function" and not call_of(node).name
     return is_call and node.meta.get(EXAMPLE) is None and not _tensors(node.all_input_nodes)
+
+
+def is_alias(node: Node) -> bool:
+    """Whether it has the memory of one of its inputs, as `contiguous` may without being a view."""
+    return bool(_memory(node) & _memory(node.all_input_nodes))
 
 
 class Effects:
@@ -86,7 +92,7 @@ class Effects:
         for place in range(start, self.place[match.result]):
             if (node := self._nodes[place]) in own:
                 continue
-            if _switches_mode(node) or (running and running & _memory(node.all_input_nodes)):
+            if switches_mode(node) or (running and running & _memory(node.all_input_nodes)):
                 return False
             written = self._writes.get(node)
             if written and written & _memory([v for v, read in first_read.items() if read < place]):

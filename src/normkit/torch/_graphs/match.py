@@ -26,6 +26,7 @@ class Match:
     layout: Literal["own", "rows", "standard", "contiguous"] = "own"
     keeps_x: bool = True  # whether the replaced nodes kept x itself for backward
     frozen: bool = False  # they kept nothing of x's size
+    overwritten: bool = False  # a later node changes the result, which cannot be made again
     order: tuple[int, ...] = ()  # for each axis of the result, the axis of x
     steps: tuple[tuple[Literal["mul", "add"], Operand], ...] = ()  # after the weight and the bias
     skip: Operand | None = None

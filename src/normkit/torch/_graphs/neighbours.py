@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from normkit.torch._graphs.effects import Effects
+from normkit.torch._graphs.effects import Effects, is_alias
 from normkit.torch._graphs.match import Match, Operand
 from normkit.torch._graphs.nodes import (
     call_of,
@@ -33,8 +33,11 @@ def with_followers(
     for longer in _longer(match, taken):
         if not effects.can_gather(longer):
             break
-        # An activation's backward reads these again, where PyTorch's would not.
-        if longer.options.activation and effects.changed_after(longer.result, longer.addends):
+        # Backward then reads these again, where PyTorch's would not.
+        rereads = recomputes or longer.options.activation
+        if rereads and effects.changed_after(longer.result, longer.addends):
+            break
+        if longer.options.activation and _may_lose_skip(longer, effects):
             break
         if not recomputes and _keeps_more(longer):
             break
@@ -42,6 +45,16 @@ def with_followers(
         if source is None or holds(example(source).dtype, example(longer.result).dtype):
             best = longer
     return _without_copies(best, effects, taken)
+
+
+def _may_lose_skip(match: Match, effects: Effects) -> bool:
+    """Code after the graph is free to change a skip that nothing else keeps for backward."""
+    if match.skip is None or not example(match.result).requires_grad:
+        return False
+    skip = match.skip.node
+    names = [call_of(node).name for node in skip.users]
+    kept = call_of(skip).name == "relu" or any(n.startswith(("conv", "linear")) for n in names)
+    return effects.outlives(skip) and not kept
 
 
 def _keeps_more(match: Match) -> bool:
@@ -150,6 +163,7 @@ def with_add(match: Match, effects: Effects, taken: Container[Node]) -> Match:
     terms, value = [add.arguments["input"], add.arguments["other"]], example(total)
     if not (
         match.inputs.mask is None
+        and match.reads.count(total) == 1  # it is no skip as well
         and match.features == tuple(range(value.ndim))[-len(match.features) :]
         and holds(value.dtype, example(match.result).dtype)
         and all(is_floats(each) and same(example(each).shape, value.shape) for each in terms)
@@ -183,6 +197,6 @@ def _is_spare(value: Node, effects: Effects) -> bool:
     """Whether nothing would notice if its one reader did not overwrite it."""
     while len(value.users) == 1 and not effects.outlives(value):
         if (source := cast_source(value)) is None:
-            return not call_of(value).in_place and not example(value)._is_view()
+            return not is_alias(value)
         value = source
     return False

@@ -38,6 +38,8 @@ def find_norms(graph: Graph, recomputes: bool = False) -> tuple[list[Match], lis
         # Then the kernels may keep x itself, as nothing can change it before backward.
         if not (match.keeps_x or effects.outlives(x) or effects.changed_after(match.result, [x])):
             match = replace(match, keeps_x=True)
+        if recomputes and effects.changed_after(match.result, [match.result]):
+            match = replace(match, overwritten=True)
         taken.update(match.nodes)
         matches.append(match)
     return sorted(matches, key=lambda match: effects.place[match.result]), differences

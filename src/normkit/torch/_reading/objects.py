@@ -119,6 +119,7 @@ class Reader:
         self.conditions = Conditions()
         self.recorder = Recorder(self.conditions, kinds, probing)
         self._known: dict[int, tuple[str, Any, Any]] = {}  # variable, object and stand-in, by id
+        self._tensors: dict[str, Traced] = {}  # by variable
         self._copies: list[tuple[Callable[[], list[Any]], list[Any]]] = []
 
     def run(self, layer: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -136,6 +137,8 @@ class Reader:
 
     def stand_in(self, expression: str, value: Any, is_argument: bool = False) -> Any:
         name = self.conditions.variable(expression)
+        if name in self._tensors:  # a property makes a new one each time, and is fetched once
+            return self._tensors[name]
         constant, require, kind = self.conditions.constant, self.conditions.require, type(value)
         if value is None or isinstance(value, bool | enum.Enum | torch.dtype):
             require(f"{name} is {constant(value)}")
@@ -153,7 +156,7 @@ class Reader:
             return known
         stand_in: Any
         if isinstance(value, Tensor):
-            stand_in = self.recorder.admit(name, value, is_argument)
+            stand_in = self._tensors[name] = self.recorder.admit(name, value, is_argument)
         elif kind in (tuple, list):
             require(f"type({name}) is {kind.__name__} and len({name}) == {len(value)}")
             stand_in = kind(self.stand_in(f"{name}[{i}]", each) for i, each in enumerate(value))

@@ -51,6 +51,7 @@ class Recorder:
                 require(f"not ({plain})")
                 refuse("it has a tensor that is not a plain, dense one")
             require(f"{plain} and {name}.device == {constant(tensor.device)}")
+            self._require_autocast(tensor.device.type)
         require(f"{name}.dtype is {constant(tensor.dtype)}")
         shape, steps = (tuple(map(example_size, each)) for each in (tensor.shape, tensor.stride()))
         if not is_argument:
@@ -67,6 +68,17 @@ class Recorder:
             self.arguments[node] = Argument(name, value, set())
             require(f"{name}.ndim == {value.ndim}")
         return Traced(self, node)
+
+    def _require_autocast(self, device: str) -> None:
+        """The graph holds the dtypes that it gave."""
+        if not torch.amp.is_autocast_available(device):
+            return
+        constant, require = self._conditions.constant, self._conditions.require
+        enabled = torch.is_autocast_enabled(device)
+        require(f"{constant(torch.is_autocast_enabled)}({device!r}) is {enabled}")
+        if enabled:
+            dtype = constant(torch.get_autocast_dtype(device))
+            require(f"{constant(torch.get_autocast_dtype)}({device!r}) is {dtype}")
 
     def call(self, target: Any, *args: Any, **kwargs: Any) -> Any:
         """Of a function, or of a method by its name."""
