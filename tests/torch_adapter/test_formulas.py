@@ -121,6 +121,14 @@ def test_a_frozen_norm_keeps_no_input():
     assert not kept
 
 
+@pytest.mark.parametrize("channels", [2, 3, 5])
+def test_a_frozen_norm_of_any_width(channels):
+    layer = layer_of(frozen)
+    layer.weight, layer.bias = map(nn.Parameter, torch.randn(2, channels))
+    layer.mean, layer.var = torch.rand(2, channels)
+    assert nkt.report(nkt.convert(layer)) == {"": "swapped"}
+
+
 def changes_its_input(self, x):
     x = x * 1
     root = (mean(x**2).detach() + EPS).rsqrt()
@@ -147,6 +155,25 @@ def without_grad(self, x):
 def with_statistic(self, x):
     square = mean(x**2)
     return x * (square + EPS).rsqrt() + square
+
+
+def asserts_its_rank(self, x):
+    torch._assert(x.ndim == 4, "expected images")
+    return x / (mean(x**2).sqrt() + EPS)
+
+
+def test_the_report_gives_the_reason_that_matters():
+    class Adaptive_norm(nn.Linear):
+        def forward(self, x):
+            return F.normalize(x)
+
+    class AdaGroupNorm(nn.Sequential):
+        def forward(self, x, condition):
+            return F.group_norm(x, 2) * self[0](condition)
+
+    layers = layer_of(asserts_its_rank), Adaptive_norm(6, 6), AdaGroupNorm(nn.Linear(6, 6))
+    found = nkt.report(nn.Sequential(*layers))
+    assert "eps" in found["0"] and "none of" in found["1"] and "back end" in found["2"]
 
 
 def swallows_errors(self, x):
@@ -304,13 +331,18 @@ def test_a_parametrized_weight_that_is_read_twice():
     assert runs_on_kernels(y)
 
 
-def test_the_input_may_change_where_the_formula_allowed_it():
+def by_given_statistics(self, x):
+    return (x - self.mean[:, None]) / (self.var[:, None] + EPS).sqrt() * self.weight[:, None]
+
+
+@pytest.mark.parametrize("forward", [NORMS["centered twice"], by_given_statistics])
+def test_the_input_may_change_where_the_formula_allowed_it(forward):
     def block(x):
         h = x * 1
         h += layer(h)
         return h
 
-    original, x = layer_of(NORMS["centered twice"]), torch.randn(2, 3, 6)
+    original, x = layer_of(forward), torch.randn(2, 6, 6)
     results = []
     for layer in (nkt.convert(copy.deepcopy(original)), original):
         results.append(step(block, layer, x)[0])

@@ -13,6 +13,7 @@ from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import checkpoint, noop_context_fn
 
 from normkit.torch._graphs.effects import Effects
+from normkit.torch._graphs.nodes import example
 
 
 def checkpoints(module: GraphModule) -> list[tuple[Node, GraphModule]]:
@@ -26,7 +27,10 @@ def run_checkpoints_eagerly(module: GraphModule) -> None:
     for node, body in checkpoints(module):
         run_checkpoints_eagerly(body)
         effects, inputs = Effects(body.graph), body.graph.find_nodes(op="placeholder")
-        changed = tuple(effects.changed_after(each, [each]) for each in inputs)
+        changed = tuple(
+            effects.changed_after(each, [each]) and not example(each).requires_grad
+            for each in inputs
+        )
         node.target, node.args = _checkpoint, (node.args[0], changed, *node.args[1:])
     module.recompile()
 

@@ -83,6 +83,7 @@ def _obstacles(model: nn.Module) -> dict[str, str | None]:
     """For the norms, and for what its class, its name or its formula makes look like one."""
     found: dict[str, str | None] = {}
     holders: set[nn.Module] = set()  # of a norm or of weights, which are looked at by themselves
+    norms: set[nn.Module] = set()
     layers = named_layers(model)
     for name, layer in reversed(layers.items()):
         is_container = any(child in holders for child in layer.children())
@@ -90,8 +91,12 @@ def _obstacles(model: nn.Module) -> dict[str, str | None]:
             found[name] = _obstacle(layer)
         elif not is_container and not _is_pytorchs(layer):
             obstacle = _obstacle(layer)
-            if obstacle is None or "Norm" in _name(layer):
+            if obstacle is None or _is_named_norm(layer):
                 found[name] = obstacle
+        elif is_container and _is_named_norm(layer) and norms.isdisjoint(layer.modules()):
+            found[name] = "it holds layers with weights, and only the back end looks into those"
+        if name in found:
+            norms.add(layer)
         if is_container or name in found or layer._parameters:
             holders.add(layer)
     return {name: found[name] for name in layers if name in found}
@@ -101,7 +106,11 @@ def _is_pytorchs(layer: nn.Module) -> bool:
     """Those of its classes that are no norm layers need no reading."""
     forward = inspect.getattr_static(type(layer), "forward")
     home = str(getattr(forward, "__module__", None))
-    return home.startswith("torch.nn.") and "Norm" not in _name(layer)
+    return home.startswith("torch.nn.") and not _is_named_norm(layer)
+
+
+def _is_named_norm(layer: nn.Module) -> bool:
+    return "norm" in _name(layer).lower()
 
 
 def _name(layer: nn.Module) -> str:

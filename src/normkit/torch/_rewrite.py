@@ -63,7 +63,7 @@ class _Writer:
         x = self._laid_out(match, inputs.x)
         if not holds(dtype, wanted):
             x = x.to(dtype := torch.promote_types(dtype, wanted))
-        elif not (match.keeps_x or match.frozen):
+        elif not (match.keeps_x or (match.frozen and not match.steps)):
             others = [each for each in (weight, bias, inputs.skip) if each is not None]
             x = self._call(_fused.own_copy, x, *others)
 

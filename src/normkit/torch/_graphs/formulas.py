@@ -189,13 +189,14 @@ class _Search:
             return None
         for x, mean, weight, bias, nodes in self._frozen_forms(user, scaled):
             given = [each for each in (mean, var, weight, bias) if each is not None]
-            if is_floats(x) and all(_is_for_each_channel(each, example(x)) for each in given):
-                if example(mean).requires_grad or example(var).requires_grad:
-                    return None
-                self._nodes += nodes[:-1]
-                inputs = Inputs(x, weight, bias, mean=mean, var=var)
-                options, nodes = Options("batch_norm", 1, eps), self._all(x, nodes[-1])
-                return Match(options, inputs, nodes, keeps_x=False, frozen=True)
+            if not (is_floats(x) and all(_is_for_each_channel(each, example(x)) for each in given)):
+                raise NoNormError("its statistics do not have one value for each channel")
+            if example(mean).requires_grad or example(var).requires_grad:
+                return None
+            self._nodes += nodes[:-1]
+            inputs = Inputs(x, weight, bias, mean=mean, var=var)
+            options, nodes = Options("batch_norm", 1, eps), self._all(x, nodes[-1])
+            return Match(options, inputs, nodes, keeps_x=False, frozen=True)
         return None
 
     def _frozen_forms(self, scale: Node, scaled: Node) -> Iterator[tuple[Any, ...]]:

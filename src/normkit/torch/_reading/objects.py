@@ -197,7 +197,7 @@ class Reader:
             getattr(real, "__module__", ""),
         )
         if real is torch._assert:
-            return None if args[0] else refuse("it raises an error")
+            return real(bool(args[0]), *args[1:], **kwargs)
         if real in (torch.finfo, torch.Size) or home == math.__name__:
             return real(*args, **kwargs)
         # Questions about PyTorch's state are put again before each call.
