@@ -220,8 +220,8 @@ def reads_without_grad(m, x):
 
 
 def views_what_grew_from_one_pixel(m, x):
-    pooled = F.adaptive_avg_pool2d(m.unit(0, x), 1).sin()
-    return F.interpolate(pooled.clone(), (5, 6)).view(3, -1), pooled
+    pooled = F.adaptive_avg_pool2d(m.unit(0, x), 1)
+    return F.interpolate(pooled.detach(), (5, 6)).view(3, -1) + pooled.sum()
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,8 @@ Whatever could tell the layout, and the caller, gets the one that it would have 
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
@@ -38,7 +40,7 @@ def turn_channels_last(graph: Graph) -> None:
                 copy = graph.call_function(_in_default_layout, (source,))
         else:
             with graph.inserting_before(node):
-                layout = {"memory_format": torch.channels_last}
+                layout: Any = {"memory_format": torch.channels_last}
                 copy = graph.call_method("contiguous", (source,), layout)
         if not effects.changed_after(node, [source]):
             copies[source] = copy
