@@ -148,7 +148,7 @@ class _Forward(_Primitive):
         # `TANGENT` leaves out the derivatives of the moments, and those by given ones.
         if "mean" in wanted and "x" in tangents:
             moved |= MOMENTS_TANGENT(call, arrays | {"dx": tangents["x"]}, ("mean", "var"))
-        if moving := {name: tangents[name] for name in ("mean", "var") if name in tangents}:
+        if moving := {name: t for name, t in tangents.items() if name in ("mean", "var")}:
             formula = partial(explicit.automatic, self.formula, call, wanted=("y",))
             dy = _tangents(formula, arrays, moving)["y"]
             moved["y"] = moved["y"] + dy if "y" in moved else dy
@@ -177,7 +177,7 @@ class _MomentsTangent(_Primitive):
     """From a call's inputs and x's tangent. Most programs never use it, and so trace no formula."""
 
     def formula(self, call: Call, arrays: Named, wanted: Names) -> Named:
-        measure = partial(formulas.forward, call, wanted=wanted)
+        measure = partial(FORWARD.formula, call, wanted=wanted)
         return _tangents(measure, arrays, {"x": arrays["dx"]})
 
 
