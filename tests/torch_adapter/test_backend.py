@@ -29,7 +29,11 @@ class Model(nn.Module):
     def __init__(self, forward):
         super().__init__()
         self.formula = forward
-        self.convs = nn.ModuleList(nn.Conv2d(4, 4, 3, padding=1, bias=False) for _ in range(6))
+        self.convs = nn.ModuleList(
+            # A depthwise one makes the back end turn a graph channels-last.
+            nn.Conv2d(4, 4, 3, padding=1, groups=groups, bias=False)
+            for groups in (4, 1) * 3
+        )
         self.bns = nn.ModuleList(nn.BatchNorm2d(4) for _ in range(6))
         self.gn, self.ln, self.linear = nn.GroupNorm(2, 4), nn.LayerNorm(6), nn.Linear(6, 6)
         for each in self.parameters():
@@ -188,7 +192,7 @@ def sum_read_first(m, x):
 
 def views_images(m, x):
     y = m.unit(0, x).relu()
-    flat = y.view(3, -1)
+    flat = y.contiguous().view(3, -1)
     z = m.convs[1](y.view(3, 2, 2, 5, 6).transpose(1, 2).reshape(IMAGES))
     z.view(-1)[::2] *= 2
     return F.dropout(m.bns[1](z).sin(), 0.5) + flat.view(IMAGES)
@@ -273,6 +277,18 @@ def shift_changes_later(m, x):
 @pytest.mark.parametrize("forward", [changes_data, shift_changes_later])
 def test_recomputing_leaves_what_changes(forward):
     assert compared(forward, TOKENS, RECOMPUTE)["NormkitNorm"]
+
+
+def test_a_returned_feature_map_has_a_gradient():
+    """As Grad-CAM needs."""
+
+    def forward(m, x):
+        features = m.unit(0, x).relu()
+        return m.unit(1, features).relu(), features
+
+    model, x = Model(forward), torch.randn(IMAGES, dtype=torch.float64)
+    results = [run(x) for run in (compiled(model), model)]
+    assert_close(*(torch.autograd.grad(y.sum(), features) for y, features in results))
 
 
 def test_inference():

@@ -63,7 +63,7 @@ def _fuse(module: GraphModule, norm: Callable[..., Any], recomputes: bool) -> No
         _fuse(body, _fused.norm, False)
     matches, _ = find_norms(module.graph, recomputes)
     rewrite(module.graph, matches, norm)
-    turn_channels_last(module.graph)
+    turn_channels_last(module.graph, for_inductor=norm is _for_inductor)
     module.recompile()
 
 

@@ -1,7 +1,8 @@
 """Runs a graph's convolutions on the CPU in channels-last layout, and the norms between them too.
 
 In the default layout, each convolution reorders its input and its result, forward and backward.
-Inductor makes the same choice, but would convert back and forth around each of normkit's norms.
+That is much of a depthwise one's time, whereas dense ones gain nothing from the other layout.
+Inductor always takes it, and would convert back and forth around each of normkit's norms.
 Whatever could tell the layout, and the caller, gets the one that it would have had.
 """
 
@@ -25,9 +26,13 @@ _INDIFFERENT = frozenset(
 ANY_LAYOUT = "normkit_any_layout"  # in the `meta` of a norm over channels, and of its preparations
 
 
-def turn_channels_last(graph: Graph) -> None:
-    nodes, effects = list(graph.nodes), Effects(graph)
-    if not effects.examples_hold or not any(map(_feeds_norm, filter(_gains, nodes))):
+def turn_channels_last(graph: Graph, for_inductor: bool) -> None:
+    nodes = list(graph.nodes)
+    convolutions = list(filter(_can_turn, nodes))
+    pays = for_inductor or any(map(_is_depthwise, convolutions))
+    if not (pays and any(map(_feeds_norm, convolutions))):
+        return
+    if not (effects := Effects(graph)).examples_hold:
         return
     turned: set[Node] = set()  # those that may not have their example's layout
     copies: dict[Node, Node] = {}  # each in the other layout, of a value that nothing changes
@@ -50,14 +55,18 @@ def turn_channels_last(graph: Graph) -> None:
         if switches_mode(node):  # a copy from under `no_grad` passes no gradient on
             copies = {source: copy for source, copy in copies.items() if source in turned}
         sources = [each for each in node.all_input_nodes if each in turned]
-        if asks_size(node) or not (sources or _gains(node)):
+        if asks_size(node) or not (sources or _can_turn(node)):
+            continue
+        if call_of(node).of("contiguous"):  # in its own layout, the source was so already
+            node.replace_all_uses_with(sources[0])
+            graph.erase_node(node)
             continue
         if not _is_indifferent(node):
             for source in sources:
                 use_copy(node, source)
             continue
         for source in [each for each in node.all_input_nodes if each not in turned]:
-            if source in copies or (_gains(node) and source is node.args[0]):
+            if source in copies or (_can_turn(node) and source is node.args[0]):
                 use_copy(node, source)
         if _stays_whole(node, effects):
             turned.add(node)
@@ -73,11 +82,16 @@ def _in_default_layout(x: Tensor) -> Tensor:
     return x.contiguous().to(memory_format=torch.contiguous_format)
 
 
-def _gains(node: Node) -> bool:
+def _can_turn(node: Node) -> bool:
     if call_of(node).name != "conv2d" or not node.args or not is_floats(node):
         return False
     y = example(node)
     return y.is_cpu and y.ndim == 4 and y.is_contiguous() and not same(y.shape[2:], (1, 1))
+
+
+def _is_depthwise(node: Node) -> bool:
+    weight = example(node.args[1] if len(node.args) > 1 else node.kwargs["weight"])
+    return same(weight.shape[1:2], [1]) and not same(example(node.args[0]).shape[1:2], [1])
 
 
 def _feeds_norm(node: Node) -> bool:
@@ -94,7 +108,9 @@ def _is_indifferent(node: Node) -> bool:
 
 def _stays_whole(node: Node, effects: Effects) -> bool:
     """Whether a copy of it would be as good: nothing changes it, but for its only reader."""
+    users = list(node.users)
+    if any(user.op == "output" for user in users):  # the caller may ask for its gradient
+        return False
     if not effects.changed_after(node, [node]):
         return True
-    users = list(node.users)
     return len(users) == 1 and call_of(users[0]).in_place and _is_indifferent(users[0])
