@@ -13,10 +13,6 @@ import pytest
 FOLDER = Path(__file__).parents[2] / "docs" / "examples"
 
 
-# tests/jax_adapter runs what these show, without starting Python again.
-SLOW = "equinox_layers", "flax_layers", "jax_devices"
-
-
 def needs_gpu(path):
     return bool(re.search(r"import cupy|\.cuda\b|[\"']cuda[\"':]", path.read_text("utf-8")))
 
@@ -27,8 +23,7 @@ def needs_gpu(path):
         pytest.param(
             path,
             id=path.stem,
-            marks=[pytest.mark.gpu] * needs_gpu(path)
-            + [pytest.mark.exhaustive] * (path.stem in SLOW),
+            marks=[pytest.mark.gpu] * needs_gpu(path),
         )
         for path in sorted(FOLDER.glob("*.py"))
     ],

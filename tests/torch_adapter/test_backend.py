@@ -102,7 +102,7 @@ def test_a_resnet_has_only_convolutions_and_norms_left(prepare, options):
     ],
     ids=str,
 )
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_each_activation(activation):
     found = compared(lambda m, x: activation(m.gn(x * 3)))
     assert found.keys() == {"NormkitNorm", "Mul", "torch::autograd::AccumulateGrad"}
@@ -427,7 +427,7 @@ def diffusion(m, x):
     return F.silu(m.gn(m.convs[1](F.silu(m.gn(m.convs[0](x))))))
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 @pytest.mark.parametrize("recompute", [False, True])
 def test_then_inductor(recompute):
     options = {"then": "inductor", "recompute": recompute}

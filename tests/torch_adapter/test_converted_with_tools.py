@@ -78,7 +78,7 @@ def test_an_exported_batch_norm_moves_to_evaluation(make):
     assert_close(move_exported_model_to_eval(program)(x), x, rtol=1e-4, atol=0)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_onnx_export_of_an_exported_program():
     model, x = network()
     exported = torch.onnx.export(torch.export.export(model, (x,)), verbose=False)
@@ -102,7 +102,7 @@ def test_a_batch_norm_folds_into_its_convolution():
         assert_close(fused(x), model(x))
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_pt2e_folds_a_batch_norm():
     from torchao.quantization.pt2e.quantize_pt2e import prepare_pt2e
     from torchao.quantization.pt2e.quantizer.x86_inductor_quantizer import X86InductorQuantizer

@@ -71,7 +71,7 @@ def built(kind):
     return None
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_the_norm_classes_of_transformers():
     taken, left = [], []
     for kind in norm_classes():
@@ -97,7 +97,7 @@ def test_the_norm_classes_of_transformers():
 
 def slow(make, *arguments, **options):
     name = next((each for each in arguments if isinstance(each, str)), make.__name__)
-    return pytest.param(make, arguments, options, id=name, marks=pytest.mark.exhaustive)
+    return pytest.param(make, arguments, options, id=name, marks=pytest.mark.thorough)
 
 
 @pytest.mark.parametrize(
