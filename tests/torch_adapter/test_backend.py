@@ -98,7 +98,7 @@ def test_a_resnet_has_only_convolutions_and_norms_left(prepare, options):
         nn.GELU(),
         nn.GELU("tanh"),
         nn.Hardswish(inplace=True),
-        torch.relu,
+        pytest.param(torch.relu, id="relu"),
     ],
     ids=str,
 )
