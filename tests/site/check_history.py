@@ -8,7 +8,8 @@ from playwright.sync_api import expect
 from .layout import FOLDERS, ROOT, each_language
 
 RESULTS = ROOT / "tests/benchmarks/results"
-MACHINES = [file.parent.name for file in RESULTS.glob("*/machine.json")]
+# A dry run leaves a folder for its machine, without results.
+MACHINES = sorted({file.parent.name for file in RESULTS.glob("*/*-*.json")})
 COMMITS = {file.name[:7] for file in RESULTS.glob("*/*-*.json")}
 PLOT = "$('#main-graph').data('plot')"
 
