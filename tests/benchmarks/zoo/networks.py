@@ -94,7 +94,6 @@ _BATCH_NORM = {
     "ResNet-50": partial(from_timm, "resnet50", 4),
     "EfficientNet-B0": partial(from_timm, "efficientnet_b0", 8),
     "MobileNetV3": partial(from_timm, "mobilenetv3_large_100", 8),
-    # Nothing was tuned on these two.
     "RegNetY-400MF": partial(from_torchvision, "regnet_y_400mf", 8),
     "MnasNet": partial(from_torchvision, "mnasnet1_0", 8),
 }
