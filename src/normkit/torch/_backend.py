@@ -20,7 +20,7 @@ from normkit._core.options import Options
 from normkit.torch import _fused, _in_graph, _recompute
 from normkit.torch._channels_last import turn_channels_last
 from normkit.torch._checkpoints import checkpoints, run_checkpoints_eagerly
-from normkit.torch._graphs.nodes import EXAMPLE, OWN, call_of
+from normkit.torch._graphs.nodes import EXAMPLE, OWN, call_of, is_kept_by_layer
 from normkit.torch._graphs.search import find_norms
 from normkit.torch._rewrite import rewrite
 from normkit.torch._unfused import unfused
@@ -89,8 +89,7 @@ def _tag_for_recomputing(graph: Graph, everywhere: bool) -> None:
 
 def _inductor_would_recompute(node: Node) -> bool:
     """It keeps no factor of a product that it can make again, unless a layer needs that anyway."""
-    readers = {call_of(user).name for user in node.users}
-    return "mul" in readers and not any(name.startswith(("conv", "linear")) for name in readers)
+    return any(call_of(user).name == "mul" for user in node.users) and not is_kept_by_layer(node)
 
 
 def _gather_own_call(node: Node) -> None:

@@ -17,6 +17,7 @@ from normkit.torch._graphs.nodes import (
     holds,
     inverse,
     is_floats,
+    is_kept_by_layer,
     is_number,
     other_operand,
     permutation,
@@ -52,8 +53,7 @@ def _may_lose_skip(match: Match, effects: Effects) -> bool:
     if match.skip is None or not example(match.result).requires_grad:
         return False
     skip = match.skip.node
-    names = [call_of(node).name for node in skip.users]
-    kept = call_of(skip).name == "relu" or any(n.startswith(("conv", "linear")) for n in names)
+    kept = call_of(skip).name == "relu" or is_kept_by_layer(skip)
     return effects.outlives(skip) and not kept
 
 

@@ -158,6 +158,11 @@ def readers(node: Node) -> list[Node]:
     return [user for user in node.users if not asks_size(user)]
 
 
+def is_kept_by_layer(node: Node) -> bool:
+    """Whether a convolution or a linear layer reads it, and so keeps it for backward."""
+    return any(call_of(user).name.startswith(("conv", "linear")) for user in node.users)
+
+
 def cast_source(node: Any) -> Node | None:
     """The tensor whose values a node passes on, perhaps in another float dtype."""
     call = call_of(node)
