@@ -252,8 +252,9 @@ class Ratios:
     param_names = ("case", "pass")
 
     def setup_cache(self):
-        # The workers must import this package, which asv loads by a hook of its own.
-        sys.path.append(str(Path(__file__).parents[1]))
+        # The workers must import this package, which asv loads by a hook of its own. It goes
+        # first, as opacus installs a package of the same name.
+        sys.path.insert(0, str(Path(__file__).parents[1]))
         contenders = ["normkit", "torch", "jax", "onnxruntime", "floor"]
         rows = compare.compare(self.workloads.values(), contenders, duration=0.1)
         return {(row["case"], row["pass"]): row["seconds"] for row in rows}
