@@ -12,7 +12,7 @@ from torch.jit import is_tracing
 
 from normkit._core.options import with_epilogue
 from normkit.torch._context import TRACEABLE, making_graph
-from normkit.torch._route import route
+from normkit.torch._route import FIELDS_ONLY, route
 from normkit.torch._running import Running, track, tracked_on_gpu
 from normkit.torch._unfused import Epilogue
 
@@ -87,7 +87,7 @@ def over_channels(
 def tracked(options: tuple[Any, ...], inputs: tuple[Any, ...], running: Running) -> Tensor:
     if inputs[0].is_cuda and (y := tracked_on_gpu(options, inputs, running)) is not None:
         return y
-    y, saved = route(options, None, None, True, inputs, None)
+    y, saved = route(options, None, None, FIELDS_ONLY, inputs, None)
     track(running, saved.fields)
     return y
 

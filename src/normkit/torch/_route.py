@@ -43,11 +43,15 @@ pytree.register_pytree_node(
 )
 
 
+# As `keep`, where only `fields` will be read of what is saved, which then needs no safeguards.
+FIELDS_ONLY = "fields"
+
+
 def route(
-    options: tuple[Any, ...], out: Any, backend: Any, keep: bool, inputs: tuple[Any, ...], seed: Any
+    options: tuple[Any, ...], out: Any, backend: Any, keep: Any, inputs: tuple[Any, ...], seed: Any
 ) -> Any:
     if is_dynamo_compiling() or watched():
-        return _watched(*_named(options, backend, inputs), out, seed, keep)
+        return _watched(*_named(options, backend, inputs), out, seed, bool(keep))
     if profiler._is_profiler_enabled:
         with profiler.record_function(f"normkit::{options[0]}"):
             return CALLS.call(options, out, backend, keep, is_grad_enabled(), inputs, seed)
@@ -69,6 +73,7 @@ def _unwatched(*arguments: Any) -> Any:
     """Builds the program for a call that `CALLS` does not know, and runs it."""
     options, out, backend, keep, _, inputs, seed = arguments
     options, inputs = _named(options, backend, inputs)
+    keep, guards = bool(keep), bool(keep) and keep != FIELDS_ONLY
     if is_dynamo_compiling() or not direct(inputs) or (arrays := ARRAYS[inputs.x.device]) is None:
         return _watched(options, inputs, out, seed, keep)
     inputs = Inputs(*map(unwrapped, inputs))
@@ -76,7 +81,7 @@ def _unwatched(*arguments: Any) -> Any:
     draws = seed is None and operation.plan.problem.dropout > 0
 
     def finished(program: Compiled) -> Compiled:
-        if keep:
+        if guards:
             program = partial(_keeping, program, options)
         return partial(_drawing, program, options, out, keep) if draws else program
 
@@ -93,13 +98,13 @@ def _unwatched(*arguments: Any) -> Any:
 
     def written(operation: Operation | AnySizes) -> Compiled:
         # Inference tensors count no changes. They cannot be in a graph, and no key tells them.
-        marked = keep and not graph and arrays.gpu is None
+        marked = guards and not graph and arrays.gpu is None
         program = operation.program(keep or graph, draws or seed is not None, marked=marked)
         if graph:
             program = _eager.differentiable(program, keep, inputs.skip is not None)
         if accepted.mask is not inputs.mask:
             program = validating(arrays, program)
-        return _naming(finished(program)) if keep or draws else program
+        return _naming(finished(program)) if guards or draws else program
 
     CALLS.teach(program := written(operation), *arguments)
     if CALLS.sizes_vary(*arguments) and (general := for_any_sizes(operation, accepted)):
