@@ -56,8 +56,15 @@ class Bunch(NamedTuple):
         return LANES * max(self.job.variant.vectors_at_once(writing) // len(self.runs), 1)
 
     def sums(self, fields: int, terms: Callable[[Lanes], list[Term]]) -> list[Value]:
-        shape = len(self.runs), fields
-        return sum_runs(self.length, shape, self.job.real, terms, self.width(writing=False))
+        """Meanwhile the lines of the results are fetched, which their stores would wait for."""
+        variant, shape = self.job.variant, (len(self.runs), fields)
+
+        def fetching(at: Lanes) -> list[Term]:
+            for run in self.runs if variant.along_runs and not variant.streams else []:
+                run.prefetch_results(at, 0)
+            return terms(at)
+
+        return sum_runs(self.length, shape, self.job.real, fetching, self.width(writing=False))
 
     def sum_deviations(self) -> list[Value]:
         """The sums of d and d², and the number of valid elements."""
@@ -91,9 +98,9 @@ class Bunch(NamedTuple):
         return self.sums(2, terms)
 
     def to_sum(self) -> Iterator[Lanes]:
-        """The places along the runs, with a prefetch where the data is not in cache."""
+        """The places along the runs, with a prefetch where that pays."""
         for at in wide_vectors(self.length, self.width(writing=False)):
-            for run in self.runs if self.job.variant.streams else []:
+            for run in self.runs if self.job.variant.columns_prefetch else []:
                 run.prefetch(at, self.job.sum_ahead, writing=False)
             yield at
 
@@ -110,6 +117,8 @@ class Bunch(NamedTuple):
             for run, result in zip(self.runs, results, strict=True):
                 if variant.prefetches:
                     run.prefetch(at, self.job.write_ahead, writing=True)
+                if variant.columns_prefetch and not at.past_cache:
+                    run.prefetch_results(at, self.job.write_ahead)
                 run.write(at, result)
 
     def _each(

@@ -101,8 +101,7 @@ class Columns(ChannelUnit):
     def differentiate(self, part: Value) -> None:
         bunched = self.job.write_bunched
         for example in loop(0, self.examples):
-            # With three arrays, more than two rows at once evict each other.
-            for bunch in self._bunches(part, example, Bunch.clear, most=2, bunched=bunched):
+            for bunch in self._bunches(part, example, Bunch.clear, bunched=bunched):
                 self._write(bunch, example, Run.input_gradient)
 
     def _lanes_of(self, example: Value) -> Table:
@@ -123,12 +122,11 @@ class Columns(ChannelUnit):
         example: Value,
         hidden: Callable[[Bunch], None],
         sampling: Value | None = None,
-        most: int = 4,
         bunched: Any = 1,
     ) -> Iterator[Bunch]:
         job = self.job
         # Rows share their statistics and sums, so more of them take hardly more registers.
-        size = min(16 // job.variant.compute.itemsize, most)
+        size = 16 // job.variant.compute.itemsize
         if job.variant.streams and job.variant.skip and sampling is None:
             size = 1  # or there are more streams than the hardware's prefetch follows
         whole_rows, row_length = job.outer // job.fold, job.groups * job.depth * job.inner
@@ -144,7 +142,8 @@ class Columns(ChannelUnit):
             + column * int(job.variant.mask == Masking.ELEMENTS),
         )
 
-        def locate(row: Value, folded: Value) -> tuple[Run, None]:
+        def locate(number: Value, rows: tuple[Value, Value], folded: Value) -> tuple[Run, None]:
+            row = self._row(number, *rows, size)
             run = origin.shifted(row * step * row_length, row * step * job.mask_outer)
             if job.variant.mask == Masking.SWITCHES:
                 switches = (folded - 1) * job.mask_outer + job.mask_period
@@ -157,8 +156,17 @@ class Columns(ChannelUnit):
             start = where(short == 0, first, whole_rows)
             folded = where(short == 0, job.fold, left_over)
             rows, length = (start, minimum(stop, whole_rows + short)), folded * self.columns
-            locator = partial(locate, folded=folded)
+            locator = partial(locate, rows=rows, folded=folded)
             yield from bunches(job, rows, length, constant(bunched), locator, hidden, size)
+
+    def _row(self, number: Value, start: Value, stop: Value, size: int) -> Value:
+        """A bunch takes rows that lie far apart, so that each of its runs goes on where one ended.
+
+        The hardware's prefetch follows such streams, and loses track of neighbouring rows.
+        """
+        apart = ((stop - start) // size - 1) | 1  # odd, or streams would start whole pages apart
+        own, spread = number - start, where(self.job.spreads_rows != 0, apart * size, 0)
+        return where(own < spread, start + own % size * apart + own // size, number)
 
 
 class Across(Columns):

@@ -250,6 +250,12 @@ class Run:
         for source in sources:
             source.prefetch(at, level=2 if job.variant.streams else 1)
 
+    def prefetch_results(self, at: Lanes, ahead: Any) -> None:
+        """x stands in for an absent one, as asking for unmapped memory is slow."""
+        for result in self.results:
+            own = where(result.present, (result + self.start).address, self.x.address)
+            (Pointer.at(own, result.dtype) + ahead).prefetch(at, level=1)
+
 
 class SwitchedRun(Run):
     """A run whose mask has so few values that they fit the bits of one word."""

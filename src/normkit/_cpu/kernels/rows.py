@@ -11,7 +11,7 @@ from normkit._cpu.kernels import parameters
 from normkit._cpu.kernels.bunch import Bunch, Locate, bunch_numbers, bunches, visible
 from normkit._cpu.kernels.formulas import AddedRun, Run, Statistic
 from normkit._cpu.kernels.job import Job
-from normkit._cpu.kernels.sums import Term, Totals, sum_runs
+from normkit._cpu.kernels.sums import Term, Totals
 from normkit._cpu.kernels.unit import Unit
 from normkit._cpu.schedule.settings import CHAIN
 from normkit._cpu.simd.memory import Pointer, Table, choose
@@ -65,7 +65,6 @@ class Rows(Unit):
         if job.variant.row_parameters:
             self._sum_own_gradients(part)
             return
-        _, length = self._columns(part)
         weight, bias = self._shared_parameters(part)
 
         def terms(bunch: Bunch, chains: list[Pointer], at: Lanes) -> list[Term]:
@@ -86,8 +85,7 @@ class Rows(Unit):
             for bunch in self._bunches(part, job.sum_bunched, hidden, rows):
                 for wanted in either(parameters.wanted(job)):
                     each = partial(terms, bunch, self._chain(part, bunch.first) if wanted else [])
-                    shape, width = (len(bunch.runs), 2), bunch.width(writing=False)
-                    self._store_sums(part, bunch, sum_runs(length, shape, job.real, each, width))
+                    self._store_sums(part, bunch, bunch.sums(2, each))
 
     def differentiate(self, part: Value) -> None:
         for bunch in self._bunches(part, self.job.write_bunched, Bunch.clear):

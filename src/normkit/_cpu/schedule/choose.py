@@ -39,7 +39,7 @@ _SMALL = 512  # elements that an example may have to be transposed
 _FEW = 20  # elements whose mean is often far from 0 by chance, so that it pays to find it first
 _SHORT_PLANE = 1024 // VECTOR_REGISTERS  # with fewer, fewer planes share the cost of a bunch
 _MANY_SETS = 128  # enough tasks for any machine
-_OWN_CACHE = 0.6  # of the last level: other cores want some of it
+_OWN_CACHE = 0.5  # of the last level: other cores want some of it
 
 
 def schedule(problem: Problem, forward: bool) -> tuple[Variant, Settings]:
@@ -65,7 +65,7 @@ def schedule(problem: Problem, forward: bool) -> tuple[Variant, Settings]:
     elif family == Family.TRANSPOSED:
         cuts.cut_transposed(s, problem)
     else:
-        cuts.cut_columns(s, problem, read, streams)
+        cuts.cut_columns(s, problem, read, forward, streams)
     # A run takes whole vectors and one more to start, and a statistic about two.
     runs = {Family.ROWS: s.depth, Family.PLANES: s.inner, Family.TRANSPOSED: LANES * LINE}
     run = runs.get(family, s.fold * s.sums // s.examples)

@@ -28,6 +28,8 @@ SEGMENT = 16384  # elements in a part of a long row; an absent parameter is a co
 PART = 32768  # elements that are worth a part or a slot of their own
 SCRATCH_FRACTION = 0.03  # of x, for the parts' sums and for the slots each
 _STRIPS = (1024, 512, 256, 128)  # columns in a unit; narrower ones defeat the hardware's prefetch
+_WHOLE_ROW = 4096  # such rows make one stream, which gains more than strips that stay in cache
+_STREAM_AHEAD = 256  # elements
 _SHORT = 256  # runs up to this length gain from being bunched even without shared parameters
 _MOST_PARTS = 256
 _PAGE = 4096
@@ -130,11 +132,15 @@ def cut_planes(s: Settings, problem: Problem, read: int, forward: bool) -> None:
     s.sum_bunched = s.inner * s.join < _SHORT
 
 
-def cut_columns(s: Settings, problem: Problem, read: int, streams: bool) -> None:
+def cut_columns(s: Settings, problem: Problem, read: int, forward: bool, streams: bool) -> None:
     _slice(s, problem, s.inner)
     span = s.depth * s.inner
     width = s.groups * span
-    strip = next((n for n in _STRIPS if s.outer * n * read <= L2 / 2), _STRIPS[0])
+    across, strip = problem.layout.weight_on_outer, _STRIPS[0]
+    if width <= _WHOLE_ROW // (1 + across):
+        strip = _WHOLE_ROW
+    elif forward or not across:
+        strip = next((n for n in _STRIPS if s.outer * n * read <= L2 / 2), strip)
     # Threads on narrow strips of cached rows steal each other's lines. Beside a few rows, the
     # tables of wide strips would be most of what the cache holds.
     if s.outer * width * read <= L2 or s.outer < 64:
@@ -149,7 +155,6 @@ def cut_columns(s: Settings, problem: Problem, read: int, streams: bool) -> None
     whole_rows = s.tiles == s.slices == 1
     s.mask_period = width if s.mask_channel else s.inner if s.mask_inner else 1
     # Folded rows with different weights need those repeated, to the size of an example.
-    across = problem.layout.weight_on_outer
     small = s.outer * width * problem.compute.itemsize <= _REPEATED
     repeatable = width < BLOCK and (small or s.batch >= 256)
     if whole_rows and (repeatable or not across) and is_in_one_piece(problem, s.outer * width):
@@ -174,7 +179,9 @@ def cut_columns(s: Settings, problem: Problem, read: int, streams: bool) -> None
     if s.outer // s.fold >= 8 * SAMPLES:
         s.sample_step = _sample_step(s.outer // s.fold)
     s.write_bunched = not (streams and _collide(width * s.fold * problem.dtype.itemsize, 4))
-    s.sum_ahead = 8 * width * s.fold
+    skips_rows = problem.mask is not None and s.fold == s.mask_period == 1  # neighbours, if padding
+    s.spreads_rows = whole_rows and rows >= 32 and not (across or skips_rows)
+    s.sum_ahead = _STREAM_AHEAD if s.spreads_rows else 8 * width * s.fold
     s.write_ahead = s.sums if s.outer * s.sums * read < L2 / 2 and not whole_rows else s.sum_ahead
 
 

@@ -90,16 +90,26 @@ class Variant(NamedTuple):
         return self.mask in (Masking.SWITCHES, Masking.ELEMENTS)
 
     @property
+    def along_runs(self) -> bool:
+        """Whether a run belongs to one statistic."""
+        return self.family in (Family.ROWS, Family.PLANES)
+
+    @property
+    def columns_prefetch(self) -> bool:
+        """Elsewhere the hardware follows the rows as well, and asking only takes time."""
+        return not self.along_runs and (self.streams or self.given or self.family == Family.ACROSS)
+
+    @property
     def prefetches(self) -> bool:
         """Whether the loops that write ask for what comes next."""
         streams = self.streams and self.family != Family.TRANSPOSED
-        return (streams and not self.sums_prefetch) or (self.family == Family.ROWS and self.forward)
+        return (streams or self.along_runs) and not self.sums_prefetch
 
     @property
     def sums_prefetch(self) -> bool:
         """Whether the loops that sum along a run do so instead, as they have more time for it."""
-        along_runs = self.family in (Family.ROWS, Family.PLANES)
-        return self.streams and along_runs and self.keeps_upstream and self.activation in COSTLY
+        costly = self.keeps_upstream and self.activation in COSTLY
+        return self.streams and self.along_runs and costly
 
 
 @dataclass(slots=True)
@@ -177,6 +187,7 @@ class Settings:
     write_ahead: int = 0
     sum_bunched: int = 1
     write_bunched: int = 1
+    spreads_rows: int = 0  # a bunch of the column family takes rows that lie far apart
 
     huge: int = 0  # set by backward where dy * weight is near the ends of the float range
     tiny: int = 0
