@@ -8,13 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from normkit._cpu.simd.machine import PAGE
 from normkit._cpu.simd.vector import I32, Cell, when, where
 from normkit._native import layouts
 from normkit._native.library import builtin
 from normkit._native.objects import OBJECT, Objects, PythonObject, api, known, leave
 from normkit._native.views import data_of
-
-PAGE = 4096
 
 
 def array_maker(

@@ -18,10 +18,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from normkit._cpu.simd.machine import PAGE
 from normkit._cpu.simd.vector import Cell, repeat, when
 from normkit._native import layouts, shortcut
 from normkit._native.library import builtin
-from normkit._native.new_array import PAGE, array_maker
+from normkit._native.new_array import array_maker
 from normkit._native.objects import OBJECT, Objects, PythonObject, api, known, leave
 
 _SMALLEST = 64 * 1024  # below this, malloc keeps freed memory itself

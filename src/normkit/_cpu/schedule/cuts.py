@@ -21,7 +21,7 @@ from normkit._cpu.schedule.settings import (
     Settings,
     bunch_size,
 )
-from normkit._cpu.simd.machine import L1, L2, LANES, LINE
+from normkit._cpu.simd.machine import L1, L2, LANES, LINE, PAGE
 from normkit._native.sizes import gcd, larger, largest_coprime, smaller
 
 SEGMENT = 16384  # elements in a part of a long row; an absent parameter is a constant this long
@@ -32,7 +32,6 @@ _WHOLE_ROW = 4096  # such rows make one stream, which gains more than strips tha
 _STREAM_AHEAD = 256  # elements
 _SHORT = 256  # runs up to this length gain from being bunched even without shared parameters
 _MOST_PARTS = 256
-_PAGE = 4096
 _SLICE = 4096  # bytes of one number for each lane of a slice; scratch takes up to 54 times that
 _REPEATED = 65536  # bytes of a repeated parameter; backward's scratch takes nine times as many
 
@@ -55,7 +54,7 @@ def _collide(pitch: int, rows: int) -> bool:
 
     Written past the cache together, they can take four times as long, depending on where x lies.
     """
-    return any(pitch * apart % _PAGE == 0 for apart in range(1, rows))
+    return any(pitch * apart % PAGE == 0 for apart in range(1, rows))
 
 
 def is_in_one_piece(problem: Problem, length: int) -> bool:

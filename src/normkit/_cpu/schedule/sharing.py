@@ -11,7 +11,7 @@ from normkit._cpu.schedule.cuts import ceiling
 from normkit._cpu.schedule.settings import Settings, Variant
 from normkit._native.sizes import larger, smaller
 
-_THREAD_WORK = 32768  # the fewest elements that are worth a thread
+_THREAD_WORK = 16384  # the fewest float32 elements that are worth a thread
 _THREAD_SCRATCH = 2**16  # bytes that each may have; what it needs beyond them counts as shared
 _SPLIT_COST = 8192  # starting the threads for a unit, in elements
 _KEEPING_COST = 1.25  # kept blocks go out to memory and come back
@@ -29,7 +29,8 @@ class Sharing(NamedTuple):
 
 def most_threads(variant: Variant, s: Settings, cap: int) -> int:
     """That the work is worth."""
-    return larger(smaller(cap, s.work * (1 if variant.forward else 2) // _THREAD_WORK), 1)
+    cost = (1 if variant.forward else 2) * variant.compute.itemsize // 4
+    return larger(smaller(cap, s.work * cost // _THREAD_WORK), 1)
 
 
 def quickest(problem: Problem, variant: Variant, s: Settings, cap: int) -> Sharing:

@@ -15,6 +15,7 @@ LANES = 16 if "avx512bw" in FEATURES else 8
 VECTOR_REGISTERS = 32 if LANES == 16 else 16  # that hold LANES float32 values each
 CONVERTS_FLOAT16 = "f16c" in FEATURES or not X86
 LINE = 64
+PAGE = 4096  # or a multiple of it
 
 # The sizes of elements that are quick to load and to store under a mask. AMD, which alone has
 # SSE4a, runs AVX's masked stores in microcode.
