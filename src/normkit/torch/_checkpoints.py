@@ -36,12 +36,19 @@ def run_checkpoints_eagerly(module: GraphModule) -> None:
 
 
 def _checkpoint(body: GraphModule, changed: tuple[bool, ...], *inputs: Any, **options: Any) -> Any:
+    """What the body changes, such as a counter of batches, it changes once. Repeats get copies."""
     own = {place: each for place, each in enumerate(inputs) if changed[place]}
+    first, before = [own], _copies(own)
 
     def run(*saved: Any) -> Any:
-        return body.forward(*(own.get(place, each) for place, each in enumerate(saved)))
+        state = first.pop() if first else _copies(before)
+        return body.forward(*(state.get(place, each) for place, each in enumerate(saved)))
 
     options["use_reentrant"] = False  # the other kind needs an input that requires grad
     options["context_fn"] = body.meta.get("_checkpoint_context_fn", noop_context_fn)
     saved = (None if place in own else each for place, each in enumerate(inputs))
     return checkpoint(run, *saved, **options)
+
+
+def _copies(tensors: dict[int, Any]) -> dict[int, Any]:
+    return {place: each.clone() for place, each in tensors.items()}
