@@ -279,6 +279,21 @@ def test_recomputing_leaves_what_changes(forward):
     assert compared(forward, TOKENS, RECOMPUTE)["NormkitNorm"]
 
 
+@pytest.mark.parametrize(
+    ("size", "groups", "turns"), [(3, 1, False), (3, 2, True), (3, 4, True), (1, 1, True)]
+)
+def test_only_grouped_and_pointwise_convolutions_run_channels_last(size, groups, turns):
+    def pack(tensor):
+        kept.append(tensor)
+        return tensor
+
+    convolution, kept = nn.Conv2d(4, 4, size, groups=groups), []
+    run = compiled(nn.Sequential(convolution, nn.BatchNorm2d(4), nn.ReLU()).double())
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        assert run(torch.randn(IMAGES, dtype=torch.float64)).is_contiguous()
+    assert any(not each.is_contiguous() for each in kept) == turns
+
+
 def test_a_returned_feature_map_has_a_gradient():
     """As Grad-CAM needs."""
 
@@ -353,7 +368,7 @@ def test_a_checkpoint_around_a_batch_norm(prepare):
     model.formula = forward
     ours, theirs = step(compiled(model, fullgraph=True), model, x)[0], step(plain, plain, x)[0]
     assert_close(ours[:2], theirs[:2])
-    assert_close(model.bns[0].running_var, plain.bns[0].running_var)
+    assert_close(model.bns[0].state_dict(), plain.bns[0].state_dict())
 
 
 def test_normkits_own_functions_take_the_direct_route():

@@ -1,7 +1,7 @@
 """Runs a graph's convolutions on the CPU in channels-last layout, and the norms between them too.
 
 In the default layout, each convolution reorders its input and its result, forward and backward.
-That is much of a depthwise one's time, whereas dense ones gain nothing from the other layout.
+That is much of a grouped or a pointwise one's time, whereas others gain nothing from turning.
 Inductor always takes it, and would convert back and forth around each of normkit's norms.
 Whatever could tell the layout, and the caller, gets the one that it would have had.
 """
@@ -29,7 +29,8 @@ ANY_LAYOUT = "normkit_any_layout"  # in the `meta` of a norm over channels, and 
 def turn_channels_last(graph: Graph, for_inductor: bool) -> None:
     nodes = list(graph.nodes)
     convolutions = list(filter(_can_turn, nodes))
-    pays = for_inductor or any(map(_is_depthwise, convolutions))
+    mostly_pointwise = 2 * sum(map(_is_pointwise, convolutions)) > len(convolutions)
+    pays = for_inductor or mostly_pointwise or any(map(_is_grouped, convolutions))
     if not (pays and any(map(_feeds_norm, convolutions))):
         return
     if not (effects := Effects(graph)).examples_hold:
@@ -89,9 +90,16 @@ def _can_turn(node: Node) -> bool:
     return y.is_cpu and y.ndim == 4 and y.is_contiguous() and not same(y.shape[2:], (1, 1))
 
 
-def _is_depthwise(node: Node) -> bool:
-    weight = example(node.args[1] if len(node.args) > 1 else node.kwargs["weight"])
-    return same(weight.shape[1:2], [1]) and not same(example(node.args[0]).shape[1:2], [1])
+def _weight_shape(node: Node) -> Any:
+    return example(node.args[1] if len(node.args) > 1 else node.kwargs["weight"]).shape
+
+
+def _is_grouped(node: Node) -> bool:
+    return not same(_weight_shape(node)[1:2], example(node.args[0]).shape[1:2])
+
+
+def _is_pointwise(node: Node) -> bool:
+    return same(_weight_shape(node)[2:], (1, 1))
 
 
 def _feeds_norm(node: Node) -> bool:
