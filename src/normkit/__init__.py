@@ -30,7 +30,7 @@ from normkit.statistics import moments, update_running
 # Pickles name a class by its module, and only public names stay where they are.
 Gradients.__module__ = Moments.__module__ = __name__
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "BatchNorm",
