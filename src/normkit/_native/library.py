@@ -13,7 +13,7 @@ from llvmlite import ir
 from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import intrinsic
 
-from normkit._cpu.simd.compile import OPTIONS, compiled
+from normkit._cpu.simd.compile import OPTIONS, QuickCompiler, compiled
 from normkit._cpu.simd.vector import I64, Value, emitting
 from normkit._cpu.simd.words import structure
 from normkit._native.layouts import python_function
@@ -91,6 +91,7 @@ def _definitions() -> dict[str, int]:
 def compiled_once(function: Any, signature: Any) -> Any:
     """Numba's result for a function that only compiled code calls. It is never unloaded."""
     options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, **OPTIONS}
+    options["pipeline_class"] = QuickCompiler
     (result,) = forever(compiled(numba.njit, function, signature, **options)).overloads.values()
     return result
 

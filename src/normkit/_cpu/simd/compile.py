@@ -19,7 +19,8 @@ import numpy as np
 from numba.core import serialize
 from numba.core.caching import NullCache
 from numba.core.ccallback import CFunc
-from numba.core.compiler import CompileResult
+from numba.core.codegen import JITCodeLibrary
+from numba.core.compiler import Compiler, CompileResult
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 from numba.core.runtime import rtsys
@@ -86,6 +87,22 @@ class _Cache(NullCache):
         if result.library.has_dynamic_globals:
             raise TypeError(f"{result.fndesc.qualname} holds an address, so it cannot be cached")
         self._entry.save(serialize.dumps(result._reduce()))
+
+
+class _OptimizedOnce(JITCodeLibrary):
+    def _optimize_functions(self, module: Any) -> None:
+        """The passes over the whole module include these, which took a quarter of a compile."""
+        module.data_layout = str(self.codegen.target_data)
+
+
+class QuickCompiler(Compiler):
+    """A `pipeline_class` for long vector code."""
+
+    def compile_extra(self, function: Any) -> Any:
+        codegen = self.state.targetctx.codegen()
+        self.state.library = _OptimizedOnce(codegen, function.__qualname__)
+        self.state.library.enable_object_caching()
+        return super().compile_extra(function)
 
 
 def compiled(decorator: Callable[..., Any], function: Any, signature: Any, **options: Any) -> Any:
