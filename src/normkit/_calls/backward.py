@@ -79,10 +79,12 @@ class Backward:
     def _forms(self, given: Any) -> Any:
         return BackwardInputs(*(a if a is None else self._arrays.form(a) for a in given))
 
-    def _staged(self, p: Steps, forms: Any, marked: bool) -> tuple[Stage, dict[str, Any]]:
+    def _staged(
+        self, p: Steps, forms: Any, marked: bool, without_skip: bool = False
+    ) -> tuple[Stage, dict[str, Any]]:
         """The kernels, and the arrays of these forms as the kernels need them."""
         plan = self._plan
-        stage = self._stage(forms)
+        stage = self._stage(forms, without_skip)
         needed = self._needed(forms) | {each.name: stage.form(each) for each in _LIKE_X}
         if stage.problem.gaps:
             needed["x"] = plan.forms.x
@@ -104,7 +106,6 @@ class Backward:
         self, wanted: Wanted, shares: bool, marked: bool, forms: Any, steps: Any = Steps
     ) -> Compiled:
         plan, p = self._plan, steps(self._arrays, self._plan, len(forms))
-        stage, buffers = self._staged(p, forms, marked)
         seed, broadcast = 0, set(filter(plan.broadcasts, _PARAMETERS))
         if plan.problem.dropout:
             seed = p.call(getattr, p.extra, "seed") if marked else p.extra
@@ -118,6 +119,7 @@ class Backward:
         passes_dy_on = shares and "skip" in made and self._is_skip_gradient(forms.dy)
         if passes_dy_on:
             made.remove("skip")
+        stage, buffers = self._staged(p, forms, marked, passes_dy_on)
         for each in DIFFERENTIABLE:
             if each.name in made and (form := getattr(plan.forms, each.name)):
                 buffers[each.gradient.name] = p.new(
@@ -144,9 +146,9 @@ class Backward:
         problem, form = self._plan.problem, self._plan.gradients.skip
         return problem.skip and not problem.activation and not problem.mask and fits(dy, form)
 
-    def _stage(self, forms: Any) -> Stage:
+    def _stage(self, forms: Any, without_skip: bool) -> Stage:
         plan = self._plan
-        problem = plan.problem
+        problem = replace(plan.problem, skip=False) if without_skip else plan.problem
         for each in _LIKE_X:
             if (form := getattr(forms, each.name)) is not None:
                 title = _TITLES.get(each.name, each.name)
