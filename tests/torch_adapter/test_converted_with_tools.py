@@ -1,6 +1,8 @@
 """A converted model is still the user's model to PyTorch's tools and to those built on them."""
 
 import copy
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -83,6 +85,35 @@ def test_onnx_export_of_an_exported_program():
     model, x = network()
     exported = torch.onnx.export(torch.export.export(model, (x,)), verbose=False)
     assert "LayerNormalization" in {node.op_type for node in exported.model_proto.graph.node}
+
+
+@pytest.mark.thorough
+def test_an_aot_inductor_package_runs_without_normkit(tmp_path):
+    model, x = network()
+    program = torch.export.export(model, (x,))
+    torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "model.pt2"))
+    torch.save(x, tmp_path / "x.pt")
+    script = (
+        "import sys, torch; sys.modules['normkit'] = None; "
+        "torch.save(torch._inductor.aoti_load_package('model.pt2')(torch.load('x.pt')), 'y.pt')"
+    )
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+    assert_close(torch.load(tmp_path / "y.pt"), model(x))
+
+
+@pytest.mark.thorough
+def test_inductors_freezing_folds_a_batch_norm():
+    from torch._dynamo.utils import counters
+
+    layers = nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU()
+    model, x = nkt.convert(nn.Sequential(*layers)), torch.randn(2, 3, 5, 6)
+    model(x)
+    torch.compiler.reset()
+    run = torch.compile(model.eval(), backend="normkit", options={"then": "inductor"})
+    before = counters["inductor"]["binary_folding"]
+    with torch.no_grad(), torch._inductor.config.patch(freezing=True):
+        assert_close(run(x), model(x))
+    assert counters["inductor"]["binary_folding"] > before
 
 
 def test_static_quantization():
