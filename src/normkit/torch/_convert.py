@@ -17,7 +17,7 @@ from normkit.torch._converted import FORWARDS, methods_for
 from normkit.torch._custom import NO_NORM, Readings, obstacle_of
 from normkit.torch._layers import MISSED
 from normkit.torch._modules import NormkitLayer, named_layers
-from normkit.torch._overrides import STATE, overridden, override, place_of_forward, restore
+from normkit.torch._overrides import STATE, added, override, place_of_forward, restore
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -142,8 +142,7 @@ def _install(layer: nn.Module) -> None:
 
 def _reduce(layer: nn.Module, protocol: int) -> tuple[Any, ...]:
     """Copies and pickles get methods of their own from `convert`, and name nothing private."""
-    ours = [name for name in overridden(layer) if name == "forward" or hasattr(type(layer), name)]
-    dropped = *ours, STATE, "__prepare_scriptable__"
+    dropped = added(layer)
     state: Any = layer.__getstate__()
     kept = {name: value for name, value in state.items() if name not in dropped}
     return convert, (object.__new__(type(layer)),), kept

@@ -42,11 +42,15 @@ def overridden(layer: nn.Module) -> dict[str, Any]:
     }
 
 
+def added(layer: nn.Module) -> set[str]:
+    """The attributes that only normkit needs. A wrapper's name for `forward` is not one."""
+    kind = type(layer)
+    return {STATE, *(n for n in overridden(layer) if hasattr(kind, n) or n.startswith("__"))}
+
+
 def restore(layer: nn.Module) -> None:
     own = vars(layer)
+    for name in added(layer):
+        own.pop(name, None)
     for name in overridden(layer):
-        if name == "forward" or hasattr(type(layer), name) or name.startswith("__"):
-            del own[name]
-        else:
-            own[name] = MethodType(type(layer).forward, layer)
-    own.pop(STATE, None)
+        own[name] = MethodType(type(layer).forward, layer)
