@@ -294,16 +294,47 @@ def test_only_grouped_and_pointwise_convolutions_run_channels_last(size, groups,
     assert any(not each.is_contiguous() for each in kept) == turns
 
 
-def test_a_returned_feature_map_has_a_gradient():
+@pytest.mark.parametrize("method", ["relu", "contiguous", "double"])
+def test_a_returned_feature_map_has_a_gradient(method):
     """As Grad-CAM needs."""
 
     def forward(m, x):
-        features = m.unit(0, x).relu()
-        return m.unit(1, features).relu(), features
+        inner = m.unit(0, x).relu()
+        features = getattr(inner, method)()
+        return m.unit(1, features if method == "relu" else inner).relu(), features
 
     model, x = Model(forward), torch.randn(IMAGES, dtype=torch.float64)
     results = [run(x) for run in (compiled(model), model)]
-    assert_close(*(torch.autograd.grad(y.sum(), features) for y, features in results))
+    gradients = [torch.autograd.grad(y.sum(), features) for y, features in results]
+    assert_close(*gradients, check_stride=True)
+
+
+def test_gradients_keep_their_layout():
+    """A gradient penalty and `parameters_to_vector` take a `view` of them."""
+
+    def forward(m, inputs):
+        x, summand, target = inputs
+        target = target * 2
+        target += m.unit(0, x)
+        return m.unit(2, m.unit(1, x).sigmoid() + summand + target)
+
+    model = Model(forward)
+    inputs = [torch.randn(IMAGES, dtype=torch.float64, requires_grad=True) for _ in range(3)]
+    leaves = *inputs, model.convs[1].weight
+    results = [run(inputs).sin().sum() for run in (compiled(model), model)]
+    assert_close(*(torch.autograd.grad(y, leaves) for y in results), check_stride=True)
+
+
+def test_a_convolutions_input_changes_before_another_reads_it():
+    def forward(m, x):
+        y = m.unit(0, x)
+        first = m.unit(1, y)
+        y.relu_()
+        return first + m.unit(2, y)
+
+    model, x = Model(forward), torch.randn(IMAGES, dtype=torch.float64)
+    with torch.no_grad():
+        assert_close(compiled(model)(x), model(x))
 
 
 def test_inference():
@@ -369,6 +400,17 @@ def test_a_checkpoint_around_a_batch_norm(prepare):
     ours, theirs = step(compiled(model, fullgraph=True), model, x)[0], step(plain, plain, x)[0]
     assert_close(ours[:2], theirs[:2])
     assert_close(model.bns[0].state_dict(), plain.bns[0].state_dict())
+
+
+def test_a_checkpoint_reads_a_buffer_that_changes_later():
+    def forward(m, x):
+        def inner(h):
+            return m.unit(0, h).sin() * (m.bns[1].num_batches_tracked >= 0)
+
+        return m.unit(1, checkpoint(inner, x, use_reentrant=False))
+
+    model, x = Model(forward), torch.randn(IMAGES, dtype=torch.float64)
+    assert_close(*(step(run, model, x)[0][:2] for run in (compiled(model), model)))
 
 
 def test_normkits_own_functions_take_the_direct_route():

@@ -3,7 +3,7 @@
 In the default layout, each convolution reorders its input and its result, forward and backward.
 That is much of a grouped or a pointwise one's time, whereas others gain nothing from turning.
 Inductor always takes it, and would convert back and forth around each of normkit's norms.
-Whatever could tell the layout, and the caller, gets the one that it would have had.
+Whatever could tell the layout, and the caller, gets values and gradients in the default one.
 """
 
 from __future__ import annotations
@@ -15,7 +15,15 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from normkit.torch._graphs.effects import Effects, switches_mode
-from normkit.torch._graphs.nodes import asks_size, call_of, cast_source, example, is_floats, same
+from normkit.torch._graphs.nodes import (
+    EXAMPLE,
+    asks_size,
+    call_of,
+    cast_source,
+    example,
+    is_floats,
+    same,
+)
 
 # Their values do not depend on the layout, and they are no views.
 _INDIFFERENT = frozenset(
@@ -47,7 +55,7 @@ def turn_channels_last(graph: Graph, for_inductor: bool) -> None:
         else:
             with graph.inserting_before(node):
                 layout: Any = {"memory_format": torch.channels_last}
-                copy = graph.call_method("contiguous", (source,), layout)
+                copy = graph.call_method("contiguous", (_entering(source, node),), layout)
         if not effects.changed_after(node, [source]):
             copies[source] = copy
         node.replace_input_with(source, copy)
@@ -58,22 +66,24 @@ def turn_channels_last(graph: Graph, for_inductor: bool) -> None:
         sources = [each for each in node.all_input_nodes if each in turned]
         if asks_size(node) or not (sources or _can_turn(node)):
             continue
-        if call_of(node).of("contiguous"):  # in its own layout, the source was so already
-            node.replace_all_uses_with(sources[0])
-            graph.erase_node(node)
-            continue
         if not _is_indifferent(node):
             for source in sources:
                 use_copy(node, source)
             continue
+        if call_of(node).in_place and node.all_input_nodes[0] not in turned:
+            continue  # its result is that tensor
         for source in [each for each in node.all_input_nodes if each not in turned]:
             if source in copies or (_can_turn(node) and source is node.args[0]):
                 use_copy(node, source)
+            else:
+                node.replace_input_with(source, _entering(source, node))
+        _merge_other_names(node)
         if _stays_whole(node, effects):
             turned.add(node)
             continue
         with graph.inserting_after(node):
             own = graph.call_function(_in_default_layout, (node,))
+        own.meta[EXAMPLE] = example(node)  # by which later changes of it are known
         for user in [user for user in node.users if user is not own]:
             user.replace_input_with(node, own)
 
@@ -81,6 +91,34 @@ def turn_channels_last(graph: Graph, for_inductor: bool) -> None:
 def _in_default_layout(x: Tensor) -> Tensor:
     """`contiguous` leaves the strides of axes of size 1, by which later results are laid out."""
     return x.contiguous().to(memory_format=torch.contiguous_format)
+
+
+def _entering(source: Node, user: Node) -> Node:
+    """A value for a turned node, whose gradient comes back in the default layout."""
+    if not (is_floats(source) and is_floats(user) and example(user).requires_grad):
+        return source
+    value = example(source)
+    if not value.requires_grad or value.ndim < 3 or same(value.shape[-2:], (1, 1)):
+        return source
+    with user.graph.inserting_before(user):
+        return user.graph.call_function(_with_default_gradient, (source,))
+
+
+def _with_default_gradient(x: Tensor) -> Tensor:
+    """Backward has to flatten the gradient, which copies a channels-last one."""
+    return x.flatten(-3).view_as(x)
+
+
+def _merge_other_names(node: Node) -> None:
+    """In its own layout, these calls would return the node's value itself."""
+
+    def returns_it(user: Node) -> bool:
+        same_dtype = cast_source(user) is node and example(user).dtype == example(node).dtype
+        return same_dtype or bool(call_of(user).of("contiguous"))
+
+    while user := next(filter(returns_it, node.users), None):
+        user.replace_all_uses_with(node)
+        node.graph.erase_node(user)
 
 
 def _can_turn(node: Node) -> bool:

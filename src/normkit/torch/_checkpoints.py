@@ -24,19 +24,23 @@ def checkpoints(module: GraphModule) -> list[tuple[Node, GraphModule]]:
 
 
 def run_checkpoints_eagerly(module: GraphModule) -> None:
-    for node, body in checkpoints(module):
+    if not (found := checkpoints(module)):
+        return
+    outer = Effects(module.graph)
+    for node, body in found:
         run_checkpoints_eagerly(body)
-        effects, inputs = Effects(body.graph), body.graph.find_nodes(op="placeholder")
+        inner, inputs = Effects(body.graph), body.graph.find_nodes(op="placeholder")
         changed = tuple(
-            effects.changed_after(each, [each]) and not example(each).requires_grad
-            for each in inputs
+            (inner.changed_after(each, [each]) or outer.changed_after(node, [given]))
+            and not example(each).requires_grad
+            for each, given in zip(inputs, node.args[1:], strict=True)
         )
         node.target, node.args = _checkpoint, (node.args[0], changed, *node.args[1:])
     module.recompile()
 
 
 def _checkpoint(body: GraphModule, changed: tuple[bool, ...], *inputs: Any, **options: Any) -> Any:
-    """What the body changes, such as a counter of batches, it changes once. Repeats get copies."""
+    """Repeats get copies of what the body or a later node changes, such as a layer's counter."""
     own = {place: each for place, each in enumerate(inputs) if changed[place]}
     first, before = [own], _copies(own)
 
