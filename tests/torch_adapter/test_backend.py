@@ -214,6 +214,12 @@ def adds_to_an_alias(m, x):
     return m.ln(total) + h.cos()
 
 
+def changes_what_dropout_passed_on(m, x):
+    y = m.unit(0, x)
+    F.dropout2d(F.dropout(y, 0.5, training=False), 0.0)[:, 0] = 1
+    return y.tanh()
+
+
 def reads_without_grad(m, x):
     with torch.no_grad():
         teacher = m.unit(0, x)
@@ -233,6 +239,7 @@ def views_what_grew_from_one_pixel(m, x):
     [
         sum_is_its_own_skip,
         adds_to_an_alias,
+        changes_what_dropout_passed_on,
         reads_without_grad,
         views_what_grew_from_one_pixel,
         read_twice,

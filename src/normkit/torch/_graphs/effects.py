@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor
@@ -54,16 +54,38 @@ def switches_mode(node: Node) -> bool:
 
 def is_alias(node: Node) -> bool:
     """Whether it has the memory of one of its inputs, as `contiguous` may without being a view."""
-    return bool(_memory(node) & _memory(node.all_input_nodes))
+    return bool(_memory(node) & _memory(node.all_input_nodes)) or _may_drop_nothing(node)
+
+
+def _may_drop_nothing(node: Node) -> bool:
+    """Such a dropout returns its input itself, although its example is a copy."""
+    if "dropout" not in (call := call_of(node)).name:
+        return False
+    p, training = call.arguments.get("p", 0.5), call.arguments.get("training", True)
+    return not (call.arguments and training is True and type(p) is float and p > 0)
+
+
+def _with_hidden_aliases(nodes: list[Node]) -> Callable[[set[int]], set[int]]:
+    """A function that adds to examples' storages those that are the same when the graph runs."""
+    groups: dict[int, set[int]] = {}
+
+    def widened(memory: set[int]) -> set[int]:
+        return memory.union(*(groups.get(each, ()) for each in memory))
+
+    for node in filter(_may_drop_nothing, nodes):
+        group = widened(_memory([node, *node.all_input_nodes]))
+        groups |= dict.fromkeys(group, group)
+    return widened
 
 
 class Effects:
     def __init__(self, graph: Graph) -> None:
         self._nodes = nodes = list(graph.nodes)
         self.place = {node: place for place, node in enumerate(nodes)}
-        self._writes = {node: written for node in nodes if (written := _written(node))}
-        self._outside = _memory([n for n in nodes if n.op in ("placeholder", "get_attr")])
-        self._outside |= _memory(nodes[-1].all_input_nodes)
+        widened = _with_hidden_aliases(nodes)
+        self._writes = {node: widened(written) for node in nodes if (written := _written(node))}
+        given = [node for node in nodes if node.op in ("placeholder", "get_attr")]
+        self._outside = widened(_memory(given + nodes[-1].all_input_nodes))
         # Such a call also changes the examples of the nodes before it.
         self.examples_hold = not any(
             call.in_place and call.name in _RESHAPING for call in map(call_of, self._writes)
