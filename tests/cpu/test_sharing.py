@@ -1,15 +1,18 @@
 """How work would be shared out on a machine with 64 cores. No kernel runs."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 
-from normkit._core.backend import FLOAT32, Layout, Problem
+from normkit._core.backend import FLOAT32, FLOAT64, Layout, Problem
 from normkit._cpu.schedule.choose import schedule
 from normkit._cpu.schedule.sharing import quickest
 
 
 def shared(layout, dtype, forward, sets=1):
-    problem = Problem(layout, np.dtype(dtype), FLOAT32, FLOAT32, FLOAT32, True, 1e-5, sets=sets)
+    real = FLOAT64 if dtype == "float64" else FLOAT32
+    problem = Problem(layout, np.dtype(dtype), real, real, real, True, 1e-5, sets=sets)
     return quickest(problem, *schedule(problem, forward), cap=64)
 
 
@@ -67,3 +70,29 @@ def test_sets_of_any_size_share_out_within_the_scratch_limit(sets, forward):
     way = shared(layout, "float32", forward, sets)
     assert way.threads >= 32
     assert way.scratch_bytes <= max(0.4 * layout.size, 2**20) + way.threads * 2**16
+
+
+@pytest.mark.parametrize("forward", [True, False])
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_wide_channels_last_rows_keep_within_the_scratch_limit(dtype, forward):
+    sizes = product([1, 2, 3, 8], [64, 130, 250, 351, 700, 1500], [1700, 2048, 3600, 4096])
+    for (batch, rows, width), groups in product(sizes, [2, 8, 32]):
+        layout = Layout(batch, rows, groups, width // groups, 1)
+        way = shared(layout, dtype, forward)
+        limit = max(layout.size * np.dtype(dtype).itemsize / 10, 2**20)
+        assert way.scratch_bytes <= limit + way.threads * 2**16, layout
+
+
+@pytest.mark.parametrize(
+    ("dtype", "forward", "elements"),
+    [
+        ("float32", True, 2**15),
+        ("float32", False, 2**14),
+        ("float64", True, 2**14),
+        ("float64", False, 2**13),
+    ],
+)
+def test_threads_start_at_the_documented_size(dtype, forward, elements):
+    at, below = (Layout(size // 64, 1, 1, 64, 1) for size in (elements, elements // 2))
+    assert shared(at, dtype, forward).threads > 1
+    assert shared(below, dtype, forward).threads == 1

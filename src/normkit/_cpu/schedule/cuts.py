@@ -29,6 +29,7 @@ PART = 32768  # elements that are worth a part or a slot of their own
 SCRATCH_FRACTION = 0.03  # of x, for the parts' sums and for the slots each
 _STRIPS = (1024, 512, 256, 128)  # columns in a unit; narrower ones defeat the hardware's prefetch
 _WHOLE_ROW = 4096  # such rows make one stream, which gains more than strips that stay in cache
+_COLUMN_SCRATCH = 72  # numbers for each column of a unit, with the fewest parts and workers
 _STREAM_AHEAD = 256  # elements
 _SHORT = 256  # runs up to this length gain from being bunched even without shared parameters
 _MOST_PARTS = 256
@@ -47,6 +48,11 @@ def padded(count: int, step: int = LANES) -> int:
 def round_down_to_power_of_two(most: float, limit: int) -> int:
     """The largest up to both bounds, and at least 1. It divides evenly among usual core counts."""
     return 1 << larger(math.floor(smaller(most, limit)).bit_length() - 1, 0)
+
+
+def scratch_limit(problem: Problem) -> int:
+    """In bytes, without what each thread may add."""
+    return larger(problem.layout.size * problem.dtype.itemsize // 10, 2**20)
 
 
 def _collide(pitch: int, rows: int) -> bool:
@@ -136,7 +142,8 @@ def cut_columns(s: Settings, problem: Problem, read: int, forward: bool, streams
     span = s.depth * s.inner
     width = s.groups * span
     across, strip = problem.layout.weight_on_outer, _STRIPS[0]
-    if width <= _WHOLE_ROW // (1 + across):
+    scratch = width * _COLUMN_SCRATCH * problem.compute.itemsize
+    if width <= _WHOLE_ROW // (1 + across) and scratch <= scratch_limit(problem):
         strip = _WHOLE_ROW
     elif forward or not across:
         strip = next((n for n in _STRIPS if s.outer * n * read <= L2 / 2), strip)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from normkit._core.backend import Problem
 from normkit._cpu.schedule.choose import block_by_block
-from normkit._cpu.schedule.cuts import ceiling
+from normkit._cpu.schedule.cuts import ceiling, scratch_limit
 from normkit._cpu.schedule.settings import Settings, Variant
 from normkit._native.sizes import larger, smaller
 
@@ -59,5 +59,5 @@ def quickest(problem: Problem, variant: Variant, s: Settings, cap: int) -> Shari
 def _affordable_threads(problem: Problem, s: Settings) -> int:
     if s.worker_bytes <= _THREAD_SCRATCH:
         return sys.maxsize
-    room = larger(problem.layout.size * problem.dtype.itemsize // 10, 2**20) - s.shared_bytes
+    room = scratch_limit(problem) - s.shared_bytes
     return larger(room // (s.worker_bytes - _THREAD_SCRATCH), 2)
