@@ -175,8 +175,8 @@ def any_form(shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype) 
 def release_memory() -> int:
     """Give idle result buffers back to the system.
 
-    normkit reuses the memory of CPU results of 64 KiB or more once no array refers to it. It keeps
-    at most 1 GiB idle.
+    normkit reuses the memory of CPU results once no array refers to it: NumPy arrays from 64 KiB,
+    and tensors from 512 KiB. It keeps at most 1 GiB idle.
 
     Returns:
         The number of bytes released.
