@@ -4,7 +4,7 @@
   const HAN = /\p{sc=Han}+/gu;
   const plain = (text) =>
     text.replace(/<[^>]*>|\u200b/g, "").replace(/ (?=\p{sc=Han})/gu, "").trim().toLowerCase();
-  let words, asked;
+  let words, typed, asked;
 
   // Into the index's words, longest first. The last may be unfinished.
   function cut(run) {
@@ -19,7 +19,10 @@
       const text = message.data.docs.map((doc) => `${doc.title} ${doc.text}`).join(" ");
       words = [...new Set(text.match(HAN))];
     } else if (message.type === QUERY) {
-      asked = plain(message.data).replace(/^(\w+\.)+(?=\w)/, ""); // nk.layer_norm is layer_norm
+      typed = message.data.trim().replace(/\(\)?$/, "");
+      asked = plain(typed);
+      // Lunr reads a hyphen as an operator, but the index has the words on either side.
+      message.data = message.data.replace(/(?<=\p{L})-(?=\p{L})/gu, " ");
       // Material's own cutting breaks up a query's last word, and reports the others as missing.
       // Lunr's escapes between the characters hide a word from it.
       const hidden = (word) => [...word].join("\\");
@@ -27,15 +30,27 @@
     }
   });
 
-  // Lunr prefers rare words, and so layer_norm_forward to layer_norm. An exact title or tag goes
-  // first, and of several, the one with the shortest address.
+  // 3 for an entry's full name, 2 for its title or tag, 1 for that with other separators, or 0.
+  function closeness(item) {
+    const anchor = item.location.toLowerCase().split("#")[1];
+    if (asked.includes(".") && anchor === asked.replace(/^nk\./, "normkit.")) return 3;
+    const name = asked.replace(/^(\w+\.)+(?=\w)/, ""); // nk.layer_norm is layer_norm
+    const names = [item.title, ...(item.tags ?? [])].map(plain);
+    const spaced = (text) => text.replace(/[-_]/g, " ");
+    return names.includes(name) ? 2 : Number(names.map(spaced).includes(spaced(name)));
+  }
+
+  // Lunr prefers rare words, and so layer_norm_forward to layer_norm. What the query names goes
+  // first, with no word missing, and of several, the one with the shortest address.
   const send = self.postMessage.bind(self);
   self.postMessage = (message) => {
     if (message.type === RESULT) {
       const pages = message.data.items;
       for (const item of pages.flat()) {
-        const names = [item.title, ...(item.tags ?? [])].map(plain);
-        if (names.includes(asked)) item.score = 1e9 - item.location.length;
+        const rank = closeness(item);
+        const sameCase = item.location.endsWith(`.${typed.split(".").pop()}`); // moments, Moments
+        const score = rank * 1e9 + sameCase * 1e3 - item.location.length;
+        if (rank) Object.assign(item, { score, terms: {} });
       }
       for (const items of pages) items.sort((a, b) => b.score - a.score);
       pages.sort((a, b) => b[0].score - a[0].score);

@@ -48,6 +48,13 @@ def test_it_finds_pages_of_its_own_language(page, site, language, query, path):
     ("language", "query", "address"),
     [
         *((language, *name) for language in FOLDERS for name in NAMES),
+        ("en", "nk.layer_norm", "api/functions/#normkit.layer_norm"),
+        ("en", "layer_norm()", "api/functions/#normkit.layer_norm"),
+        ("en", "normkit.torch.LayerNorm", "api/torch/#normkit.torch.LayerNorm"),
+        ("en", "moments", "api/statistics/#normkit.moments"),
+        ("en", "nk.Moments", "api/statistics/#normkit.Moments"),
+        ("de", "Layer-Norm", "api/functions/#normkit.layer_norm"),
+        ("zh", "layer norm", "api/functions/#normkit.layer_norm"),
         ("en", "layer norm", "concepts/axes/"),
         ("de", "Schichtnormalisierung", "concepts/axes/"),
         ("de", "Batch-Normalisierung", "concepts/batches/"),
