@@ -44,6 +44,15 @@ INTRODUCTION = """<div id="introduction" style="max-width: 62em; margin: 1em">
 even where they report the same name, so compare only the points of one machine. A tile averages
 all machines and cases; open it to tell them apart. Click a point to see its commit.</p>
 </div>"""
+# asv leaves room for one line of menu, which would wrap and cover the page in a narrow window.
+# A graph needs room beside its controls, so there it scrolls.
+NARROW_WINDOWS = """<style>
+#nav { overflow: auto hidden }
+#nav > ul { display: flex; margin: 0; white-space: nowrap; width: max-content }
+#nav > ul > li > a { padding-block: 15px }
+#nav .navbar-text { margin: 15px }
+#graph-display, #summarylist-display { min-width: 980px; position: absolute; top: 0 }
+</style></head>"""
 
 
 class Results:
@@ -143,4 +152,5 @@ def introduce(page):
     )
     text = INTRODUCTION.format(norms=", ".join(links), machines=", ".join(machines))
     grid = re.compile('<div id="summarygrid-display"[^>]*>')
-    page.write_text(grid.sub(lambda tag: tag[0] + text, page.read_text("utf-8")), "utf-8")
+    styled = page.read_text("utf-8").replace("</head>", NARROW_WINDOWS, 1)
+    page.write_text(grid.sub(lambda tag: tag[0] + text, styled), "utf-8")

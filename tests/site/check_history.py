@@ -50,6 +50,17 @@ def test_its_button_can_be_read(page, scheme):
     assert (light + 0.05) / (dark + 0.05) >= 4.5
 
 
+@pytest.mark.parametrize("width", [390, 800, 1280])
+def test_the_introduction_and_a_graph_can_be_read_at_any_width(page, width):
+    page.set_viewport_size({"width": width, "height": 740})
+    page.goto("history/")
+    expect(page.locator("a.benchmark-container").first).to_be_visible()
+    menu, text = (page.locator(part).bounding_box() for part in ("#nav", "#introduction"))
+    assert menu["y"] + menu["height"] <= text["y"]
+    open_graph(page, "layer norm")
+    assert page.evaluate(f"{PLOT}.width()") >= 500
+
+
 def test_no_tile_or_row_is_empty(page):
     page.set_viewport_size({"width": 1280, "height": 2000})  # a tile is drawn once it is in view
     page.goto("history/")
