@@ -55,6 +55,7 @@ def test_it_finds_pages_of_its_own_language(page, site, language, query, path):
         ("en", "nk.Moments", "api/statistics/#normkit.Moments"),
         ("de", "Layer-Norm", "api/functions/#normkit.layer_norm"),
         ("zh", "layer norm", "api/functions/#normkit.layer_norm"),
+        ("en", "torch.compile", "guides/pytorch/"),
         ("en", "layer norm", "concepts/axes/"),
         ("de", "Schichtnormalisierung", "concepts/axes/"),
         ("de", "Batch-Normalisierung", "concepts/batches/"),
