@@ -1,5 +1,8 @@
 """xarray, and worker processes."""
 
+import os
+from unittest import mock
+
 import dask
 import dask.array as da
 import numpy as np
@@ -56,6 +59,7 @@ def test_a_cluster_of_processes(tmp_path, thorough):
     # The scheduler serves HTTP even without a dashboard, by default on a fixed port.
     options["scheduler_kwargs"] = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
     with (
+        mock.patch.dict(os.environ),  # a cluster leaves OMP_NUM_THREADS=1 there
         distributed.LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster,
         distributed.Client(cluster),
     ):

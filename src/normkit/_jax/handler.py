@@ -65,7 +65,7 @@ _HUGE_PAGES = getattr(mmap, "MADV_HUGEPAGE", 0)
 _HUGE_PAGE = 2**21
 _MESSAGES = {
     "unknown": "this program calls a normkit kernel that is not loaded: "
-    "lower it again in this process",
+    "lower it again in this process, under the same thread cap",
     "no_memory": rescue.NO_MEMORY,
 }
 _lock = threading.Lock()
