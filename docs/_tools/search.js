@@ -37,7 +37,8 @@
     const name = asked.replace(/^(\w+\.)+(?=\w)/, ""); // nk.layer_norm is layer_norm
     const names = [item.title, ...(item.tags ?? [])].map(plain);
     const spaced = (text) => text.replace(/[-_]/g, " ");
-    return names.includes(name) ? 2 : Number(names.map(spaced).includes(spaced(name)));
+    if (names.includes(asked) || names.includes(name)) return 2;
+    return Number(names.map(spaced).includes(spaced(name)));
   }
 
   // Lunr prefers rare words, and so layer_norm_forward to layer_norm. What the query names goes
