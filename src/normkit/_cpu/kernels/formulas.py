@@ -253,8 +253,7 @@ class Run:
     def prefetch_results(self, at: Lanes, ahead: Any) -> None:
         """x stands in for an absent one, as asking for unmapped memory is slow."""
         for result in self.results:
-            own = where(result.present, (result + self.start).address, self.x.address)
-            (Pointer.at(own, result.dtype) + ahead).prefetch(at, level=1)
+            (choose(result.present, result + self.start, self.x) + ahead).prefetch(at, level=1)
 
 
 class SwitchedRun(Run):

@@ -97,7 +97,8 @@ class Variant(NamedTuple):
     @property
     def columns_prefetch(self) -> bool:
         """Elsewhere the hardware follows the rows as well, and asking only takes time."""
-        return not self.along_runs and (self.streams or self.given or self.family == Family.ACROSS)
+        columns = self.family == Family.COLUMNS and (self.streams or self.given)
+        return columns or self.family == Family.ACROSS
 
     @property
     def prefetches(self) -> bool:
