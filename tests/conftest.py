@@ -11,6 +11,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from normkit._arrays.host import HOST
+from normkit._calls import steps
 from normkit._dispatch import HOST_CALLS
 from tests.contract.backends import BACKENDS
 
@@ -33,9 +34,14 @@ def pytest_addoption(parser):
     parser.addoption(
         "--huge", action="store_true", help="run the tests that are slow or need 10 GB"
     )
+    parser.addoption(
+        "--tally", action="store_true", help="take the kernels that tally for small arrays too"
+    )
 
 
 def pytest_configure(config):
+    if config.getoption("tally"):
+        steps.LEAST_TALLIED = 0
     config.addinivalue_line("markers", "large: has arrays too large for an emulated GPU")
     config.addinivalue_line("markers", "smoke: the few contract tests that reach every kernel")
     config.addinivalue_line("markers", "exhaustive: a combination that runs only with --huge")

@@ -7,8 +7,10 @@ import pytest
 
 import normkit as nk
 from normkit._arrays.host import HOST
+from normkit._calls.steps import LEAST_TALLIED
 from normkit._cpu.runtime import marks
-from tests.contract.backends import Ptx
+from tests.contract.backends import Cpu, Ptx
+from tests.contract.cases import DTYPES, add_mask, call, draw, with_parameters
 
 rng = np.random.default_rng(0)
 CHANGES = {
@@ -63,7 +65,8 @@ def test_nothing_beyond_a_broadcast_mask_is_read(plainly):
     mask = np.broadcast_to(memory[:64, None], x.shape)
     y, saved = nk.layer_norm_forward(x, mask=mask)
     if plainly:
-        saved.marks = marks._take_plainly(HOST, (0, 0), marks._LEAST_MASKED, x, mask)
+        kinds = [marks._kind(0, each.dtype) for each in (x, mask)]
+        saved.marks = marks._take_plainly(HOST, kinds, None, x, mask)
     memory[64:] = False
     expected = nk.backward(y, nk.layer_norm_forward(x, mask=mask[:, 0])[1]).x
     assert np.array_equal(nk.backward(y, saved).x, expected)
@@ -82,14 +85,98 @@ def test_a_pre_norm_block_in_place_is_refused_amid_padding():
             nk.backward(y, saved)
 
 
-def test_any_run_of_4096_elements_is_noticed():
-    x = normal(512, 1024)
-    y, saved = nk.layer_norm_forward(x)
-    for row in range(0, 508, 7):
-        x[row : row + 4] *= -1
-        with pytest.raises(RuntimeError, match="x has been modified"):
+def with_gaps(array):
+    return np.concatenate([array, array], -1)[..., : array.shape[-1]]
+
+
+def large(*arguments, dtype="float32", layout="C", activation=None, **options):
+    own = {"activation": activation, "skip": True} if activation else {}
+    return draw(call(*arguments, **options), DTYPES[dtype], layout=layout, **own)
+
+
+USUAL = {
+    "rows": lambda: large("layer", 515, 383),
+    "planes": lambda: large("batch", 9, 6, 4099),
+    "columns": lambda: large("batch", 4099, 37),
+    "padded totals": lambda: add_mask(large("add_layer", 203, 383), "positions"),
+}
+RARE = {
+    "streamed rows": lambda: large("add_rms", 4100, 1029),
+    "long rows": lambda: large("rms", 3, 70_001, dtype="float64"),
+    "narrow rows": lambda: large("layer", 20_011, 5, dtype="float16"),
+    "a middle axis": lambda: large("layer", 3, 37, 1021, axis=1, dtype="bfloat16"),
+    "gaps": lambda: large("rms", 515, 383, layout=with_gaps),
+    "a skip": lambda: large("group", 5, 8, 1021, groups=4, activation="relu"),
+    "given statistics": lambda: large("batch", 4099, 37, given=True),
+    "sets": lambda: with_parameters(large("layer", 5, 103, 383), 1, 1),
+    "weights of x's shape": lambda: with_parameters(large("layer", 5, 103, 383), 2, 2),
+    "a mask of x's shape": lambda: add_mask(large("batch", 9, 6, 4099), "elements"),
+}
+
+
+@pytest.mark.parametrize(
+    "kind", [*USUAL, *(pytest.param(each, marks=pytest.mark.thorough) for each in RARE)]
+)
+def test_any_element_of_a_large_array_is_noticed(kind):
+    case, places = (USUAL | RARE)[kind](), np.random.default_rng(1)
+    assert case.x.nbytes >= LEAST_TALLIED
+    case.check(Cpu())
+    result, saved = getattr(nk, f"{case.norm}_forward")(**case.inputs())
+    arrays = {"x": case.x} if case.residual is None else {"total": result[1]}
+    arrays |= {"weight": case.weight, "mask": case.options.get("mask"), "skip": case.skip}
+    for name, array in ((n, a) for n, a in arrays.items() if a is not None):
+        bits = array.view(f"u{array.itemsize}")
+        for place in (0, bits.size - 1, *places.integers(bits.size, size=8)):
+            bits.flat[place] ^= 1
+            with pytest.raises(RuntimeError, match=f"^{name} has been modified"):
+                nk.backward(case.dy, saved)
+            bits.flat[place] ^= 1
+    nk.backward(case.dy, saved)
+
+
+def swap(x, first, second):
+    x[first], x[second] = x[second].copy(), x[first].copy()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x, i, j: swap(x, i, i + 256),
+        lambda x, i, j: swap(x, (i, j), (i, j + 1)),
+        lambda x, i, j: swap(x, (i, j), (i + 128, j)),
+        lambda x, i, j: np.negative(x[i : i + 2, j : j + 2], out=x[i : i + 2, j : j + 2]),
+        lambda x, i, j: np.negative(x[i, j : j + 4], out=x[i, j : j + 4]),
+    ],
+    ids=["rows", "neighbours", "far apart", "signs of a square", "signs in a row"],
+)
+def test_changes_that_leave_a_plain_sum_as_it_is_are_noticed(change):
+    x = np.random.default_rng(2).standard_normal((512, 512), np.float32)
+    for place in range(40):
+        y, saved = nk.layer_norm_forward(x)
+        change(x, 5 * place, 11 * place)
+        with pytest.raises(RuntimeError, match=r"^x has been modified"):
             nk.backward(y, saved)
-        x[row : row + 4] *= -1
+
+
+def test_a_refused_backward_leaves_a_layers_gradients():
+    layer, x = nk.LayerNorm(383), normal(515, 383)
+    layer.backward(layer(x))
+    before, y = {name: each.copy() for name, each in layer.gradients().items()}, layer(x)
+    x[300, 7] = 1e3
+    with pytest.raises(RuntimeError, match=r"^x has been modified"):
+        layer.backward(y)
+    np.testing.assert_equal(layer.gradients(), before)
+
+
+def test_lengths_that_vary_are_checked_too():
+    weight, bias = normal(2, 383)
+    for rows in range(60, 120):  # they cross LEAST_TALLIED
+        y, saved = nk.layer_norm_forward(x := normal(rows, 383), weight, bias)
+        nk.backward(y, saved)
+        x[rows // 2, rows] += 1
+        with pytest.raises(RuntimeError, match=r"^x has been modified"):
+            nk.backward(y, saved)
+    assert type(saved.operation).__name__ == "_Sized"
 
 
 @pytest.mark.parametrize("rows", [6, 14])
@@ -125,22 +212,6 @@ def test_unchanged_oddities_raise_nothing():
     for dtype in (np.float32, np.float64):  # a wider dy has x widened
         dx = nk.backward(normal(5, 40).astype(dtype), saved).x
         assert np.isnan(dx).any(1).tolist() == [False, False, True, False, False]
-
-
-@pytest.mark.parametrize("name", ["x", "weight"])
-def test_a_gpu_gives_nan_after_a_change(name, request):
-    from normkit._arrays.gpu import staging
-
-    x, weight, dy = normal(6, 40), normal(40), normal(6, 40)
-    expected = nk.backward(dy, nk.layer_norm_forward(x, weight)[1]).x
-    with Ptx().running(request.node):
-        _, saved = nk.layer_norm_forward(x, weight, backend="cuda")
-        np.testing.assert_allclose(nk.backward(dy, saved).x, expected, atol=1e-5)
-        halved = {"x": x, "weight": weight}[name] / 2
-        staging().copy(getattr(saved._saved.arrays, name), staging().upload(halved))
-        gradients = nk.backward(dy, saved)
-    assert np.isnan(gradients.x).all()
-    assert np.isnan(gradients.weight).all()
 
 
 @pytest.mark.parametrize("bad", [False, True])

@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from normkit._calls.saved import Saved
 from tests.reference import (
     FUSED_NORMS,
     arithmetic_dtype,
@@ -175,7 +176,10 @@ class Case:
     def run(self, backend):
         """The results of the `_forward` twin and of `backward`, by name."""
         result, saved = backend.call(f"{self.norm}_forward", **self.arguments(backend))
-        return self._named(backend, result) | self.backward(backend, saved)
+        results = self._named(backend, result) | self.backward(backend, saved)
+        if type(saved) is Saved and saved.operation.arrays.gpu is None:
+            saved.operation.check_unchanged(saved)  # a pass of its own agrees with the kernels
+        return results
 
     def backward(self, backend, saved):
         dtotal = None if self.dtotal is None else backend.put(self.dtotal)

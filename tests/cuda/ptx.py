@@ -221,7 +221,9 @@ class _Grid:
     def _gathers(self, instruction, group):
         if instruction.name[0] == "barrier":
             return int(self.get(instruction.operands[1], "u32").max(where=group, initial=0))
-        return {"bar": self.threads, "shfl": WARP, "vote": WARP}.get(instruction.name[0])
+        return {"bar": self.threads, "shfl": WARP, "vote": WARP, "redux": WARP}.get(
+            instruction.name[0]
+        )
 
     def _follow(self, places, group, place):
         code, count = self.kernel.code, int(group.sum())
@@ -356,6 +358,17 @@ class _Grid:
     def _vote(self, name, target, value, members):
         assert name[2] == "any"
         self.put(target, np.repeat(self.get(value, "pred").reshape(-1, WARP).any(1), WARP))
+
+    def _redux(self, name, target, value, members):
+        assert name[2] == "add"
+        totals = self.get(value, "u32").reshape(-1, WARP).sum(1, dtype=np.uint32)
+        self.put(target, np.repeat(totals, WARP))
+
+    def _red(self, name, address, value):
+        assert name[2] == "add"
+        if self.active.any():
+            memory, index = self._locate(name, address, 1)
+            np.add.at(memory, index, self.get(value, name[-1])[self.active])
 
     def _prefetch(self, name, address):
         self._locate(["ld", name[1], "u8"], address, 1, moves=False)

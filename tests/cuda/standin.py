@@ -152,7 +152,7 @@ class Driver:
             executed = function.kernel.launch(
                 self.memory, range(blocks)[self.blocks], threads, shared, parameters
             )
-        is_check = function.name.startswith(("normkit_marks", "normkit_expose_mask"))
+        is_check = function.name.startswith(("normkit_begin_tally", "normkit_expose_"))
         (self.checks if is_check else self.launches).append(
             Launched(function.name, function.context, stream, blocks, executed)
         )

@@ -8,6 +8,7 @@ import multiprocessing
 import re
 import sys
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -47,7 +48,7 @@ def rows(width):
 
 PLANES, COLUMNS = Layout(1, 64, 256, 1, 3136), Layout(1, 200_704, 256, 1, 1)
 SINGLE, HALF = np.dtype(np.float32), np.dtype(DTYPES["bfloat16"])
-COMMON = {
+PLAIN = {
     f"{name}, {dtype}": problem(layout, dtype, **options)
     for dtype in ("float32", "bfloat16")
     for name, layout, options in [
@@ -75,6 +76,10 @@ COMMON = {
         rows(4096), "float32", add=True, unlike=(("x", HALF), ("y", HALF))
     ),
 }
+
+
+# Training with CuPy's and Numba's arrays, which count no changes.
+COMMON = PLAIN | {f"{name}, tallied": replace(each, tallies=True) for name, each in PLAIN.items()}
 
 
 def launches(problem, chip):

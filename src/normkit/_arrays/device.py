@@ -14,14 +14,11 @@ from numpy.lib.stride_tricks import as_strided
 
 from normkit._core.arrays import Arrays, Form, Marker
 from normkit._core.backend import Array, Kernels, Problem
-from normkit._core.layout import dense, memory_order
+from normkit._core.layout import dense, memory_order, size_in_bytes
 from normkit._cpu.runtime.buffers import allocated
 from normkit._cuda import schedule
-from normkit._cuda.runtime.launch import CudaKernels, Device, marker
-
-
-def size_in_bytes(form: Form) -> int:
-    return math.prod(form.shape) * form.dtype.itemsize
+from normkit._cuda.runtime.launch import CudaKernels, Device
+from normkit._cuda.runtime.marks import marker
 
 
 @lru_cache(maxsize=256)
@@ -42,8 +39,8 @@ class DeviceArrays(Arrays):
     def kernels(self, problem: Problem) -> Kernels:
         return CudaKernels(problem, self.device)
 
-    def marker(self, forms: dict[str, Form], stats: Form, gaps: tuple[int, int]) -> Marker:
-        return marker(self.device, self, forms, stats, gaps)
+    def marker(self, forms: dict[str, Form], compute: np.dtype, gaps: tuple[int, int]) -> Marker:
+        return marker(self.device, self, forms, compute, gaps)
 
     def expose(self, mask: Array, results: list[Array]) -> None:
         if 0 not in mask.shape:

@@ -27,7 +27,7 @@ class HostArrays(Arrays):
     def kernels(self, problem: Problem) -> Kernels:
         return CpuKernels(problem)
 
-    def marker(self, forms: dict[str, Form], stats: Form, gaps: tuple[int, int]) -> Marker:
+    def marker(self, forms: dict[str, Form], compute: np.dtype, gaps: tuple[int, int]) -> Marker:
         return marks.marker(self, forms, gaps)
 
     def accept(self, name: str, value: Any) -> Array:

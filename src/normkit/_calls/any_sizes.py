@@ -163,8 +163,8 @@ class _TracedSteps(Steps):
     def new_marker(self, forms: dict[str, Form], gaps: tuple[int, int]) -> Marker:
         if Size not in map(type, gaps):
             return super().new_marker(forms, gaps)
-        marker = self.call(partial(self._library.marker, forms, self._plan.stats), gaps)
-        return Marker(*(self.call(getitem, marker, place) for place in range(2)))
+        marker = self.call(partial(self._library.marker, forms, self._plan.problem.compute), gaps)
+        return Marker(*(self.call(getitem, marker, place) for place in range(3)))
 
     def _argument(self, value: Any) -> Any:
         if type(value) is tuple and Size in map(type, value):

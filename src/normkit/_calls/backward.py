@@ -6,13 +6,15 @@ import weakref
 from collections.abc import Hashable
 from dataclasses import replace
 from functools import partial
+from operator import getitem
 from typing import Any, TypeAlias
 
 from normkit._calls.saved import Gradients, Saved
-from normkit._calls.steps import Stage, Steps
+from normkit._calls.steps import Marking, Stage, Steps
 from normkit._core import checks
 from normkit._core.arrays import Arrays, Form
-from normkit._core.layout import fits
+from normkit._core.backend import Array, Problem
+from normkit._core.layout import fits, size_in_bytes
 from normkit._core.operands import (
     DIFFERENTIABLE,
     FOR_ACTIVATION,
@@ -67,21 +69,23 @@ class Backward:
         self.memo.teach(program, *way, given, extra)
         return program(given, extra)
 
-    def check_unchanged(self, saved: Saved) -> None:
+    def check_unchanged(self, saved: Saved, results: tuple[Array, ...]) -> None:
         given = BackwardInputs(**saved.arrays._asdict())
         key = self._arrays.fingerprint(given)
         if (program := self._programs.get(key)) is None:
             p = Steps(self._arrays, self._plan, len(given))
-            self._staged(p, self._forms(given), True)
+            if marking := self._staged(p, self._forms(given), True)[2]:
+                marking.check(*(p.call(getitem, p.extra, place) for place in range(2)))
             remember(self._programs, key, program := p.returning(None))
-        program(given, saved)
+        sizes = tuple(size_in_bytes(self._arrays.form(each)) for each in results)
+        program(given, (saved.marks, (results, sizes)))
 
     def _forms(self, given: Any) -> Any:
         return BackwardInputs(*(a if a is None else self._arrays.form(a) for a in given))
 
     def _staged(
         self, p: Steps, forms: Any, marked: bool, without_skip: bool = False
-    ) -> tuple[Stage, dict[str, Any]]:
+    ) -> tuple[Stage, dict[str, Any], Marking | None]:
         """The kernels, and the arrays of these forms as the kernels need them."""
         plan = self._plan
         stage = self._stage(forms, without_skip)
@@ -96,11 +100,7 @@ class Backward:
                 buffers[name] = p.broadcast(name, array)
             else:
                 buffers[name] = p.converted(array, own, needed.get(name))
-        if marked:
-            p.check_marks(
-                p.call(getattr, p.extra, "marks"), BackwardInputs(*p.arrays), forms, buffers
-            )
-        return stage, buffers
+        return stage, buffers, p.checking(forms, needed, buffers) if marked else None
 
     def program(
         self, wanted: Wanted, shares: bool, marked: bool, forms: Any, steps: Any = Steps
@@ -119,13 +119,22 @@ class Backward:
         passes_dy_on = shares and "skip" in made and self._is_skip_gradient(forms.dy)
         if passes_dy_on:
             made.remove("skip")
-        stage, buffers = self._staged(p, forms, marked, passes_dy_on)
-        for each in DIFFERENTIABLE:
-            if each.name in made and (form := getattr(plan.forms, each.name)):
-                buffers[each.gradient.name] = p.new(
-                    stage.form(each) if each.role is Role.DATA else form
-                )
+        stage, buffers, marking = self._staged(p, forms, marked, passes_dy_on)
+        if marking and marking.tallies:
+            stage = self._stage_for(replace(stage.problem, tallies=True))
+            seed = marking.along_with(seed)
+        results = {
+            each.gradient.name: stage.form(each) if each.role is Role.DATA else form
+            for each in DIFFERENTIABLE
+            if each.name in made and (form := getattr(plan.forms, each.name))
+        }
+        buffers |= {name: p.new(form) for name, form in results.items()}
         p.launch(stage.kernels, "backward", BackwardBuffers(**buffers), seed)
+        if marking:
+            spoiled = tuple(map(buffers.get, results)), tuple(map(size_in_bytes, results.values()))
+            marking.check(
+                p.call(getattr, p.extra, "marks"), None if self._arrays.gpu is None else spoiled
+            )
 
         gradients: dict[str, Any] = {}
         for each in DIFFERENTIABLE:
@@ -158,8 +167,11 @@ class Backward:
                     problem = replace(problem, dtype=problem.compute, unlike=(), gaps=None)
         if problem.gaps and (problem.add or not fits(forms.x, plan.forms.x)):
             problem = replace(problem, gaps=None)
+        return self._stage_for(problem)
+
+    def _stage_for(self, problem: Problem) -> Stage:
         if problem not in self._stages:
-            self._stages[problem] = Stage(self._arrays, problem, plan)
+            self._stages[problem] = Stage(self._arrays, problem, self._plan)
         return self._stages[problem]
 
     def _needed(self, forms: Any) -> dict[str, Any]:

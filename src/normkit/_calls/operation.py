@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -189,11 +190,18 @@ class Operation:
         total = p.new(own_total)
         stats, fields = (p.new(form) if keep else None for form in (plan.stats, plan.moments))
         buffers = ForwardBuffers(*p.staged(inputs), y=y, total=total, stats=stats, moments=fields)
+        marking = (
+            p.marking(buffers, total) if keep and (marked or self.arrays.needs_marks) else None
+        )
+        kernels, given_seed = stage.kernels, seed
+        if marking and marking.tallies:
+            kernels = Stage(self.arrays, replace(plan.problem, tallies=True), plan).kernels
+            given_seed = marking.along_with(seed)
         if rule is None:
-            p.launch(stage.kernels, "forward", buffers, seed)
+            p.launch(kernels, "forward", buffers, given_seed)
         else:
-            p.call(stage.kernels.tracking(rule), self.arrays, buffers, p.extra)
-        marks = p.marks(buffers, total) if keep and (marked or self.arrays.needs_marks) else None
+            p.call(kernels.tracking(rule), self.arrays, buffers, given_seed, p.extra)
+        marks = marking and marking.take()
 
         if usable is False:
             p.call(self.arrays.copy, target, y)
@@ -232,10 +240,10 @@ class Operation:
         """`saved` are the `SavedArrays`."""
         return self.gradients.call(wanted, False, False, (dy, dtotal, means, *saved), seed)
 
-    def check_unchanged(self, saved: Saved) -> None:
-        """What `Saved.backward` does first, for all else that reads the saved arrays."""
+    def check_unchanged(self, saved: Saved, *results: Array) -> None:
+        """What `Saved.backward` does, for all else that has made results from the saved arrays."""
         if saved.marks is not None:
-            self.backward_pass.check_unchanged(saved)
+            self.backward_pass.check_unchanged(saved, results)
 
     def measure(self, x: Array, mask: Array) -> Moments:
         """The moments behind this plan's statistics, by a pass of their own."""

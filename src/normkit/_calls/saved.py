@@ -52,8 +52,8 @@ class Gradients(_Gradients):
 class Saved:
     """What `backward` needs: references to the inputs, and a few numbers for each statistic.
 
-    Do not change the inputs in place before calling `backward`. It compares a sample of each, and
-    after a change raises an error, or on a GPU gives NaN.
+    Do not change the inputs in place before calling `backward`. It compares checksums, and after
+    a change raises an error, or on a GPU gives NaN.
     """
 
     __slots__ = ("arrays", "fields", "marks", "operation", "seed")  # a forward program fills them
@@ -76,6 +76,7 @@ class Saved:
         Batch and instance norm have them at hand. The other norms compute them when asked.
         """
         if self.fields is None:
-            self.operation.check_unchanged(self)
-            return self.operation.measure(self.arrays.x, self.arrays.mask)
+            moments = self.operation.measure(self.arrays.x, self.arrays.mask)
+            self.operation.check_unchanged(self, moments.mean, moments.var)
+            return moments
         return self.operation.unpack_moments(self.fields)

@@ -8,7 +8,7 @@ from typing import Any
 from normkit._calls.composed import SharedStatistics, Sum
 from normkit._core.arrays import Arrays, Form, Marker
 from normkit._core.backend import Array, Problem
-from normkit._core.layout import dense, fits
+from normkit._core.layout import dense, fits, size_in_bytes
 from normkit._core.operands import (
     FOR_ACTIVATION,
     GRADIENTS,
@@ -22,6 +22,7 @@ from normkit._core.operands import (
 from normkit._core.plan import Plan
 from normkit._native.program import Program
 
+LEAST_TALLIED = 2**17  # bytes of x. Less is not worth compiling kernels that tally.
 _PARAMETERS = names(INPUTS, Role.PARAMETER)
 
 
@@ -78,28 +79,34 @@ class Steps(Program):
             return array
         return self._copy(array, form)
 
-    def marks(self, staged: Any, total: Any) -> Any:
-        """Of what backward will read, as forward's kernels saw it."""
+    def marking(self, staged: Any, total: Any) -> Marking | None:
+        """Of what backward will read, as forward's kernels see it."""
         if not (forms := self._marked_forms()):
             return None
         saved = staged if total is None else staged._replace(x=total)
-        marker = self._marker(forms, with_gaps=True)
-        return self.call(marker.take, *(getattr(saved, name) for name in forms))
+        arrays = [getattr(saved, name) for name in forms]
+        return Marking(self, self._marker(forms, with_gaps=True), arrays, self._tallies(forms["x"]))
 
-    def check_marks(self, marks: Any, given: Any, own: Any, buffers: dict[str, Any]) -> None:
-        """`given` have the forms `own`, and `buffers` are what backward's kernels get."""
+    def checking(self, own: Any, needed: dict[str, Any], buffers: dict[str, Any]) -> Marking | None:
+        """Of the program's arrays, which have the forms `own`. Kernels get them as `buffers`."""
         if not (forms := self._marked_forms()):
-            return
+            return None
         plan, with_gaps = self._plan, fits(own.x, forms["x"])
         if not with_gaps:  # as after pickling
             forms["x"] = dense(plan.y.shape, forms["x"].dtype, plan.order)
-        arrays = [
-            buffers[name]
-            if name == "mask" or (name in _PARAMETERS and plan.broadcasts(name))
-            else self.converted(getattr(given, name), getattr(own, name), form)
-            for name, form in forms.items()
-        ]
-        self.call(self._marker(forms, with_gaps).check, marks, buffers["stats"], *arrays)
+        given, arrays = dict(zip(own._fields, self.arrays, strict=True)), {}
+        for name, form in forms.items():
+            staged = name == "mask" or (name in _PARAMETERS and plan.broadcasts(name))
+            if staged or fits(needed[name], form):
+                arrays[name] = buffers[name]
+            else:
+                arrays[name] = self.converted(given[name], getattr(own, name), form)
+        tallies = self._tallies(forms["x"]) and all(arrays[name] is buffers[name] for name in forms)
+        return Marking(self, self._marker(forms, with_gaps), [*arrays.values()], tallies)
+
+    def _tallies(self, x: Form) -> bool:
+        problem = self._plan.problem
+        return problem.sets <= problem.layout.batch and size_in_bytes(x) >= LEAST_TALLIED
 
     def _marked_forms(self) -> dict[str, Form]:
         plan = self._plan
@@ -119,13 +126,32 @@ class Steps(Program):
         return self.new_marker(titled, (run * size, gap * size * with_gaps))
 
     def new_marker(self, forms: dict[str, Form], gaps: tuple[int, int]) -> Marker:
-        return self._library.marker(forms, self._plan.stats, gaps)
+        return self._library.marker(forms, self._plan.problem.compute, gaps)
 
     def _copy(self, array: Any, form: Any) -> Any:
         copy = self.new(form)
         if 0 not in self._plan.y.shape:
             self.call(self._library.copy, copy, array)
         return copy
+
+
+class Marking:
+    """A marker's steps around one launch."""
+
+    def __init__(self, p: Program, marker: Marker, arrays: list[Any], tallies: bool) -> None:
+        self._p, self._marker, self._arrays, self.tallies = p, marker, arrays, tallies
+        self._tally = None
+
+    def along_with(self, seed: Any) -> Any:
+        """What kernels that tally take in the seed's place."""
+        self._tally = self._p.call(self._marker.begin, *self._arrays)
+        return seed, self._tally
+
+    def take(self) -> Any:
+        return self._p.call(self._marker.take, self._tally, *self._arrays)
+
+    def check(self, marks: Any, results: Any) -> None:
+        self._p.call(self._marker.check, self._tally, marks, results, *self._arrays)
 
 
 class Stage:

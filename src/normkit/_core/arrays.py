@@ -25,8 +25,12 @@ class Form(NamedTuple):
 class Marker(NamedTuple):
     """Notices whether dense arrays change between a forward and a backward pass."""
 
-    take: Callable[..., Any]  # (*arrays) -> marks
-    # (marks, stats, *arrays). After a change it raises, or on a GPU fills `stats` with NaN.
+    # (*arrays) -> a *tally*, to which kernels add the arrays of x's shape as they read them anyway.
+    begin: Callable[..., Any]
+    # (tally, *arrays) -> marks. What the tally lacks, which may be None, takes a pass of its own.
+    take: Callable[..., Any]
+    # (tally, marks, results, *arrays). After a change it raises. A GPU fills the results with NaN:
+    # they are a tuple of dense arrays and one of their bytes.
     check: Callable[..., None]
 
 
@@ -44,7 +48,7 @@ class Arrays(ABC):
     def kernels(self, problem: Problem) -> Kernels:
         """The kernels of the back end that runs on this device."""
 
-    def marker(self, forms: dict[str, Form], stats: Form, gaps: tuple[int, int]) -> Marker:
+    def marker(self, forms: dict[str, Form], compute: np.dtype, gaps: tuple[int, int]) -> Marker:
         """For arrays with these titles and forms, of which x is the first.
 
         `gaps` are as in `Problem`, but in bytes, and (0, 0) for a dense x.

@@ -115,6 +115,8 @@ class Problem:
     # (block, cycle): batch b has the mask of batch `b // block * cycle + b % cycle`, as the mask is
     # broadcast along some of the axes that make up the batch. Only on the CPU, and with one set.
     shared_mask: tuple[int, int] | None = None
+    # The kernels take (seed, tally) as their seed, and add to that as in `Marker`. Forward needs y.
+    tallies: bool = False
 
 
 class DeviceSeed(NamedTuple):

@@ -41,6 +41,15 @@ def memory_order(form: Form) -> tuple[int, ...]:
     return tuple(sorted(axes, key=lambda axis: -abs(form.strides[axis])))
 
 
+def size_in_bytes(form: Form) -> int:
+    return math.prod(form.shape) * form.dtype.itemsize
+
+
+def stored_elements(form: Form) -> int:
+    """Kernels read a broadcast mask in place, and its memory is smaller than its shape."""
+    return math.prod([size for size, step in zip(form.shape, form.strides, strict=True) if step])
+
+
 def fits(form: Form, wanted: Form) -> bool:
     """Whether a kernel that expects `wanted` can use an array of this form as it is."""
     if form == wanted:
@@ -51,17 +60,14 @@ def fits(form: Form, wanted: Form) -> bool:
 
 
 def gaps(form: Form, wanted: Form, row: int) -> tuple[int, int] | None:
-    """`Problem.gaps`, if equal gaps between runs of whole rows are all that `fits` objects to.
-
-    A run holds at least the word that marks read.
-    """
+    """`Problem.gaps`, if equal gaps between runs of whole rows are all that `fits` objects to."""
     size, found, step = wanted.dtype.itemsize, None, wanted.dtype.itemsize
     if not form.plain or form.dtype != wanted.dtype or 0 in form.shape:
         return None
     for axis in reversed(memory_order(wanted)):
         stride, run = form.strides[axis], wanted.strides[axis] // size
         if form.shape[axis] > 1 and stride != step:
-            if found or stride < step or stride % size or run % row or run * size < 8:
+            if found or stride < step or stride % size or run % row:
                 return None
             found, step = (run, (stride - step) // size), stride
         step *= form.shape[axis]

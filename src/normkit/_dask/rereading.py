@@ -17,9 +17,8 @@ from dask.base import clone_key, tokenize
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import Alias, DataNode, Task, TaskRef
 
+from normkit._cpu.runtime.marks import checksum
 from normkit._dask.graphs import MERGED, each_chunk, keys_of
-
-_SAMPLES = 256
 
 
 def reread(arrays: dict[str, Any], after: Sequence[Any]) -> dict[str, Any]:
@@ -104,22 +103,8 @@ def _chunk_at(array: Any, index: tuple[int, ...]) -> tuple[Any, ...]:
 
 
 def mark(*chunks: np.ndarray | None) -> int:
-    """By which a later pass knows that it has read the same.
-
-    A sum of all bits shows a change anywhere, and a sample shows a new order. A hash of the whole
-    would take longer than the norm.
-    """
-    found = 0
-    for chunk in (each for each in chunks if each is not None):
-        bits = chunk.view(f"u{chunk.itemsize}")
-        total = (
-            np.intp(np.count_nonzero(chunk))
-            if chunk.dtype == bool
-            else bits.sum(None, bits.dtype.type)
-        )
-        sample = chunk.flat[:: chunk.size // _SAMPLES | 1]
-        found = zlib.crc32(total.tobytes() + sample.tobytes(), found)
-    return found
+    """By which a later pass knows that it has read the same."""
+    return zlib.crc32(np.array([checksum(each) for each in chunks if each is not None]).tobytes())
 
 
 def marks_of(arrays: dict[str, Any]) -> Any:

@@ -107,12 +107,9 @@ class TensorArrays(Arrays):
             return _cuda.kernels_for(problem, self.gpu)
         return CpuKernels(problem, torch.get_num_threads)
 
-    def marker(self, forms: dict[str, Form], stats: Form, gaps: tuple[int, int]) -> Marker:
-        if self.gpu is None:
-            return marks.marker(self, forms, gaps)
-        from normkit._cuda.runtime import launch
-
-        return launch.marker(launch.open_device(self.gpu), self, forms, stats, gaps)
+    def marker(self, forms: dict[str, Form], compute: np.dtype, gaps: tuple[int, int]) -> Marker:
+        """Only for the CPU. Inference tensors on a GPU are copied."""
+        return marks.marker(self, forms, gaps)
 
     def accept(self, name: str, value: Any) -> Tensor:
         check_tensor(name, value, self.device)

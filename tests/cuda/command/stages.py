@@ -66,7 +66,7 @@ def plan(names, measurements, cases=""):
     launching = [name for name in NAMES if name in names and name in (*TESTS, "timing")]
     picked = f"--cases={cases}"
     stages = [
-        Stage("compile", module("tests.cuda.variants"), 60),
+        Stage("compile", module("tests.cuda.variants"), 100),
         Stage("probe", module("tests.cuda.command.probe"), 20, vital=True),
         Stage("precompile", module("tests.cuda.command.precompile", picked, *launching), 90),
         Stage("families", _checks("families", WORKERS), 40),

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 from normkit._cpu.kernels.formulas import Run, Statistic, worth_streaming
 from normkit._cpu.kernels.job import Job
 from normkit._cpu.kernels.sums import Term, sum_runs
+from normkit._cpu.kernels.tally import RunsTally
 from normkit._cpu.schedule.settings import Masking, bunch_size
 from normkit._cpu.simd.machine import LANES, LINE
 from normkit._cpu.simd.memory import Pointer, Table
@@ -58,10 +59,12 @@ class Bunch(NamedTuple):
     def sums(self, fields: int, terms: Callable[[Lanes], list[Term]]) -> list[Value]:
         """Meanwhile the lines of the results are fetched, which their stores would wait for."""
         variant, shape = self.job.variant, (len(self.runs), fields)
+        tally = self._tally(writing=False)
 
         def fetching(at: Lanes) -> list[Term]:
             for run in self.runs if variant.along_runs and not variant.streams else []:
                 run.prefetch_results(at, 0)
+            tally.add(at)
             return terms(at)
 
         return sum_runs(self.length, shape, self.job.real, fetching, self.width(writing=False))
@@ -99,7 +102,9 @@ class Bunch(NamedTuple):
 
     def to_sum(self) -> Iterator[Lanes]:
         """The places along the runs, with a prefetch where that pays."""
+        tally = self._tally(writing=False)
         for at in wide_vectors(self.length, self.width(writing=False)):
+            tally.add(at)
             for run in self.runs if self.job.variant.columns_prefetch else []:
                 run.prefetch(at, self.job.sum_ahead, writing=False)
             yield at
@@ -111,15 +116,20 @@ class Bunch(NamedTuple):
         or a table of statistics.
         """
         variant, width = self.job.variant, self.width(writing=True)
+        tally = self._tally(writing=True)
         for at in self._past_cache(width) if variant.streams else wide_vectors(self.length, width):
             # All loads come first: one after a store with the same low address bits would wait.
             results = list(self._each(formula, at, operands, writing=True))
+            tally.add(at)
             for run, result in zip(self.runs, results, strict=True):
                 if variant.prefetches:
                     run.prefetch(at, self.job.write_ahead, writing=True)
                 if variant.columns_prefetch and not at.past_cache:
                     run.prefetch_results(at, self.job.write_ahead)
                 run.write(at, result)
+
+    def _tally(self, writing: bool) -> RunsTally:
+        return RunsTally(self.job, self.runs if writing == self.job.variant.tallies_writing else [])
 
     def _each(
         self, formula: Callable[..., Any], at: Lanes, operands: Any, writing: bool
@@ -154,6 +164,7 @@ class Bunch(NamedTuple):
         """For hidden runs in a pass that writes nothing."""
 
     def clear(self) -> None:
+        RunsTally(self.job, self.runs).add_hidden(self.length)
         for run in self.runs:
             run.clear(self.length)
 

@@ -117,6 +117,10 @@ class Run:
     def to_normalize(self, at: Lanes) -> Value:
         return self.x[at]
 
+    def unstored_total(self, hidden: bool) -> Value | None:
+        """The total that `write` or `clear` is about to store, if it does."""
+        return None
+
     @property
     def skip(self) -> Pointer:
         return self.job.skip + self.start
@@ -296,6 +300,11 @@ class AddedRun(Run):
 
     def to_normalize(self, at: Lanes) -> Value:
         return self.to_sum(at) if self._recomputes else (self.job.total + self.start)[at]
+
+    def unstored_total(self, hidden: bool) -> Value | None:
+        if hidden and self.job.variant.forward:
+            return constant(0, F64)
+        return self._total if self._recomputes else None
 
     def write(self, at: Lanes, value: Value) -> None:
         job = self.job

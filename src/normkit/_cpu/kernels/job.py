@@ -20,8 +20,9 @@ from numba.extending import (
 )
 
 from normkit._core.backend import STATS_FIELDS
-from normkit._core.operands import BACKWARD, FORWARD, Operand, Role, names
+from normkit._core.operands import BACKWARD, FORWARD, MARKED, Operand, Role, names
 from normkit._cpu.schedule.settings import Settings, Variant
+from normkit._cpu.simd.checksum import Checksum
 from normkit._cpu.simd.memory import BYTE, Pointer, stored_kind
 from normkit._cpu.simd.vector import F64, I64, Value, builder, emitting, when, where
 from normkit._cpu.simd.words import word
@@ -29,7 +30,7 @@ from normkit._cpu.simd.words import word
 _SETTINGS = {field.name: field.type == "float" for field in fields(Settings)}
 # `team` is the address of the function that runs tasks on `threads` threads, out of a `pool` of
 # `cap`. They share out each unit's parts if `split`, and else the units.
-_CALL = ("ones", "zeros", "scratch", "seed", "team", "pool", "threads", "split", "cap")
+_CALL = ("ones", "zeros", "scratch", "seed", "tally", "team", "pool", "threads", "split", "cap")
 # The number of each word of the head. The addresses of the variant's operands follow it.
 HEAD = {name: number for number, name in enumerate((*_SETTINGS, *_CALL))}
 MOST_BUFFERS = max(len(FORWARD), len(BACKWARD))
@@ -68,6 +69,8 @@ class Job:
     def __init__(self, kind: JobType, words: ir.Value) -> None:
         self.variant, self.real = kind.variant, stored_kind(kind.variant.compute)
         self._kind, self._names, self._words = kind, kind.names, words
+        # Of what this function reads of each saved array.
+        self.checksums = {name: Checksum() for name in names(MARKED) if self.variant.tallies}
         # Words are read up front, since later stores could change them for all that LLVM knows.
         self._prologue, body = builder().block, builder().append_basic_block("step")
         builder().branch(body)

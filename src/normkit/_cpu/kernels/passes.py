@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from normkit._cpu.kernels import parameters
+from normkit._cpu.kernels import parameters, tally
 from normkit._cpu.kernels.columns import Across, Columns
 from normkit._cpu.kernels.job import Job, kernel_body
 from normkit._cpu.kernels.planes import Planes
@@ -41,6 +41,7 @@ def backward(job: Any) -> int:
 
 @kernel_body
 def _forward(job: Job) -> None:
+    tally.announce(job)
     _convert(job)
     threads = where(job.split != 0, 1, job.threads)
     if job.variant.sets:
@@ -53,6 +54,7 @@ def _forward(job: Job) -> None:
 
 @kernel_body
 def _backward(job: Job) -> None:
+    tally.announce(job)
     _convert(job)
     threads, tasks = where(job.split != 0, 1, job.threads), job.slots * job.slot_tasks
     if job.variant.sets:
@@ -117,6 +119,7 @@ def _forward_unit(job: Job, number: Value, worker: Value) -> None:
         unit.publish()
         with when(job.y.present):
             unit.each_part("normalize", job.parts, backwards=not job.variant.given)
+    tally.hand_in(job, worker)
 
 
 def _find_statistics(job: Job, unit: Unit) -> None:
@@ -146,3 +149,4 @@ def _backward_units(job: Job, task: Value, worker: Value) -> None:
             if not job.variant.given:
                 unit.average_gradients()
                 unit.each_part("differentiate", job.parts, backwards=True)
+    tally.hand_in(job, worker)

@@ -229,9 +229,17 @@ class Transposed(Unit):
                     run = group.element(piece, number)
                     run.x[_ALL] = run.masked(_ALL, formula(run, _ALL, group.statistic, *values))
         self._transpose_back(_X)
+        if job.variant.forward:  # before the total is tallied
+            self._clear_hidden()
         for bunch in self._bunches():
             bunch.write(lambda run, at, value: value, self._flat(self._length).row(bunch.first))
-        if job.variant.mask == Masking.RUNS:  # the total and its gradient were written as if valid
+        if not job.variant.forward:
+            self._clear_hidden()
+
+    def _clear_hidden(self) -> None:
+        """The total and its gradient are written as if they were valid."""
+        job = self.job
+        if job.variant.mask == Masking.RUNS:
             for example in loop(self.example, self.example + self.examples):
                 whole = Run(job, example * self._length, job.in_mask(example))
                 with when(whole.skipped):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from normkit._core.backend import FLOAT64, STATS_FIELDS
-from normkit._cpu.kernels import parameters, settle
+from normkit._cpu.kernels import parameters, settle, tally
 from normkit._cpu.kernels.formulas import COUNT, MEAN_G, MEAN_GH, PIVOT, SCALE
 from normkit._cpu.kernels.job import Job
 from normkit._cpu.kernels.sums import Totals, sum_slices
@@ -78,8 +78,10 @@ class Unit:
         """Call the method `step(part, *values)`, on several threads if they share out parts."""
         split = len(self.identity)
 
-        def work(job: Job, part: Value, _: Value, *given: Value) -> None:
-            getattr(type(self)(job, *given[:split]), step)(part, *given[split:])
+        def work(job: Job, part: Value, thread: Value, *given: Value) -> None:
+            unit = type(self)(job, *given[:split])
+            getattr(unit, step)(part, *given[split:])
+            tally.hand_in(job, unit.worker + thread)
 
         threads = where(self.job.split != 0, self.job.threads, 1)
         run_tasks(self.job, threads, parts, work, *self.identity, *values, backwards=backwards)

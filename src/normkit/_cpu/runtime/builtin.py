@@ -85,7 +85,7 @@ def launcher(self: Any, arguments: Objects) -> PythonObject:
             key.release()
     owned, alone = PythonObject(parallel.value), parallel.value == 0
     chosen = where(alone, serial.value, parallel.value)
-    head, seed = _field(chosen, "head").contents, arguments[2].to_integer()
+    head, (seed, tally) = _field(chosen, "head").contents, _seed_and_tally(arguments[2])
     array, scratch = _scratch(_field(chosen, "new_scratch"), owned)
 
     with when(timed):
@@ -93,7 +93,7 @@ def launcher(self: Any, arguments: Objects) -> PythonObject:
     state, releases_gil = Cell(0), self.releases_gil != 0
     with when(releases_gil):
         state.value = api("PyEval_SaveThread", I64)
-    alarm = launch(self.kernel, head, addresses, seed=seed, scratch=scratch)
+    alarm = launch(self.kernel, head, addresses, seed=seed, scratch=scratch, tally=tally)
     with when(releases_gil):
         api("PyEval_RestoreThread", VOID, state.value)
     used = read(head, HEAD["threads"]).to(F64)
@@ -117,6 +117,13 @@ def launcher(self: Any, arguments: Objects) -> PythonObject:
 
 def _field(setup: Value, name: str) -> PythonObject:
     return PythonObject(setup).items[Setup._fields.index(name)]
+
+
+def _seed_and_tally(given: PythonObject) -> tuple[Value, Value]:
+    seed, tally = Cell(given.address), Cell(0)
+    with when(given.is_exactly(tuple)):
+        seed.value, tally.value = given.items[0].address, given.items[1].contents
+    return PythonObject(seed.value).to_integer(), tally.value
 
 
 def _cap(self: Any, threads: Any) -> Value:

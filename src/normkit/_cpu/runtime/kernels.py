@@ -19,7 +19,7 @@ from normkit._cpu.kernels.job import HEAD, MOST_BUFFERS, JobType, pack_head
 from normkit._cpu.runtime import buffers, rescue
 from normkit._cpu.runtime.buffers import allocated
 from normkit._cpu.runtime.builtin import STACK_SCRATCH, Setup, launcher
-from normkit._cpu.runtime.launch import launch_function
+from normkit._cpu.runtime.launch import address_of, launch_function
 from normkit._cpu.runtime.threads import THREADS, claim, learn
 from normkit._cpu.schedule.choose import schedule
 from normkit._cpu.schedule.cuts import SEGMENT
@@ -96,18 +96,19 @@ class Pass:
         problem = rescue.repeated(self.problem)
         return self if problem is self.problem else Pass(problem, forward=False)
 
-    def run(self, setup: Setup, addresses: Sequence[int], seed: int, alarm: int = 0) -> int:
+    def run(self, setup: Setup, addresses: Sequence[int], seed: Any, alarm: int = 0) -> int:
         """What the kernel returns. Given that as `alarm`, this mends the results of that run."""
         if len(addresses) != len(self.variant.operands):
             expected = ", ".join(names(self.variant.operands))
             raise TypeError(f"got {len(addresses)} buffers: expected {expected}")
+        seed, tally = seed if type(seed) is tuple else (seed, None)
         own = self.repeat() if alarm else self
         setup = setup if own is self else own.setup(1)
         scratch = setup.new_scratch() if setup.new_scratch else np.empty(setup.scratch_bytes, BYTE)
-        head, given = np.frombuffer(setup.head, BYTE), (ctypes.c_uint64 * MOST_BUFFERS)(*addresses)
-        job = own.kernel, head.ctypes.data, ctypes.addressof(given), seed, scratch.ctypes.data
+        head, given = address_of(setup.head), (ctypes.c_uint64 * MOST_BUFFERS)(*addresses)
+        job = own.kernel, head, ctypes.addressof(given), seed, scratch.ctypes.data
         if not alarm:
-            return launch_function()(*job)
+            return launch_function()(*job, address_of(tally))
         plan = rescue.plan(self.problem)
         if not rescue.function().ctypes(ctypes.addressof(plan), alarm, *job):
             raise MemoryError(rescue.NO_MEMORY)
@@ -123,7 +124,7 @@ class PlainLauncher:
         self._threaded = None if own.sharing(2**30).threads == 1 else self.setups
         self._serial_seconds = own.problem.layout.size * SLOWEST
 
-    def __call__(self, arrays: Arrays, buffers: tuple[Array, ...], seed: int) -> None:
+    def __call__(self, arrays: Arrays, buffers: tuple[Array, ...], seed: Any) -> None:
         setup, used, start = self._serial, None, perf_counter()
         cap = min(THREADS.cap, self._limit()) if self._limit else THREADS.cap
         if self._threaded is not None and cap > 1 and claim(THREADS, start, self._serial_seconds):
@@ -135,7 +136,7 @@ class PlainLauncher:
         if alarm:
             self.on_alarm(arrays, buffers, seed, alarm)
 
-    def on_alarm(self, arrays: Arrays, buffers: tuple[Array, ...], seed: int, alarm: int) -> None:
+    def on_alarm(self, arrays: Arrays, buffers: tuple[Array, ...], seed: Any, alarm: int) -> None:
         addresses = arrays.addresses(buffers)
         allocated(self._pass.run, self._serial, addresses, seed, alarm, lack=MemoryError)
 

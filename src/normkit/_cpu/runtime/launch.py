@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import cache
 
 import numba
+import numpy as np
 
 from normkit._cpu.kernels.job import HEAD, MOST_BUFFERS
 from normkit._cpu.runtime.floats import standard_floats
@@ -32,17 +33,23 @@ def launch(kernel: Value, head: Value, buffers: Value, **call: Value) -> Value:
     return read(result, 0)
 
 
+def address_of(words: bytes | None) -> int:
+    return np.frombuffer(words, np.uint8).ctypes.data if words else 0
+
+
 @cache
 def launch_function() -> Callable[..., int]:
-    """`launch(kernel, head, buffers, seed, scratch)` for Python. It releases the GIL."""
-    signature = numba.int64(*[numba.uint64] * 5)
+    """`launch(kernel, head, buffers, seed, scratch, tally)` for Python. It releases the GIL."""
+    signature = numba.int64(*[numba.uint64] * 6)
     return forever(compiled(numba.cfunc, _from_python, signature, **OPTIONS)).ctypes
 
 
-def _from_python(kernel: int, head: int, buffers: int, seed: int, scratch: int) -> int:
-    return _launch(kernel, head, buffers, seed, scratch)
+def _from_python(kernel: int, head: int, buffers: int, seed: int, scratch: int, tally: int) -> int:
+    return _launch(kernel, head, buffers, seed, scratch, tally)
 
 
 @vector_function
-def _launch(kernel: Value, head: Value, buffers: Value, seed: Value, scratch: Value) -> Value:
-    return launch(kernel, head, buffers, seed=seed, scratch=scratch)
+def _launch(
+    kernel: Value, head: Value, buffers: Value, seed: Value, scratch: Value, tally: Value
+) -> Value:
+    return launch(kernel, head, buffers, seed=seed, scratch=scratch, tally=tally)

@@ -1,41 +1,46 @@
-"""Marks: hashes of the saved arrays, by which backward notices changes in place.
+"""Marks: checksums of the saved arrays, by which backward notices changes in place.
 
-A large array gives only a sample: reading all of x once more would add a third to a step. Bits are
-compared, so that an unchanged array never differs, whatever it holds.
+Bits are compared, so that an unchanged array never differs, whatever it holds.
 """
 
 from __future__ import annotations
 
-import math
+import ctypes
 from array import array
 from collections.abc import Callable, Iterator
 from functools import cache, lru_cache, partial
 from typing import Any, NoReturn
 
 import numba
-from llvmlite import ir
+import numpy as np
 
 from normkit._core.arrays import Arrays, Form, Marker
-from normkit._core.backend import Array
+from normkit._core.backend import FLOAT_NAMES, Array
+from normkit._core.checks import name_of
+from normkit._core.layout import stored_elements
+from normkit._cpu.kernels import tally
+from normkit._cpu.runtime.launch import address_of
+from normkit._cpu.simd.checksum import Checksum, Salts
 from normkit._cpu.simd.compile import OPTIONS, compiled
+from normkit._cpu.simd.machine import LANES
+from normkit._cpu.simd.memory import BYTE, Pointer, typed
 from normkit._cpu.simd.vector import (
-    I8,
+    F32,
+    I32,
     I64,
     Cell,
+    Lanes,
     Value,
-    builder,
-    call,
     constant,
     either,
-    lane_numbers,
     loop,
-    minimum,
-    type_name,
+    splat,
     vector_function,
     when,
     where,
+    wide_vectors,
 )
-from normkit._cpu.simd.words import read, stack, write
+from normkit._cpu.simd.words import Record, read, stack, structure, write
 from normkit._native import shortcut
 from normkit._native.library import builtin
 from normkit._native.objects import (
@@ -50,36 +55,49 @@ from normkit._native.objects import (
 )
 from normkit._native.views import View
 
-_ODD = 0x2545F4914F6CDD1D
-_MOST_ARRAYS = 16
-_LINE_WORDS = 8
-_BYTES_FOR_A_PROBE = 256  # so many in a row take about as long as one word of a sample
-_FRACTION = 12  # bits of a fixed-point place
-# A masked x is sampled as if it had at least so many elements, as `h += y` leaves padding as it is.
-_LEAST_MASKED = 2**15
+# An array's place in the tally, the dtype it is read as, and its gaps in bytes, unless `run` is 0.
+_Kind = structure(place=int, itemsize=int, code=int, run=int, gap=int)
+_WORDS = FLOAT_NAMES.index("float32")
+
+
+def _new_tally(*buffers: Array) -> bytes:
+    return bytes(8 * tally.WORDS)
 
 
 def marker(arrays: Arrays, forms: dict[str, Form], gaps: tuple[int, int]) -> Marker:
     """It serves any sizes."""
-    itemsizes = tuple(form.dtype.itemsize for form in forms.values())
-    return _marker(arrays, tuple(forms), itemsizes, *gaps)
+    return _marker(arrays, tuple(forms), tuple(form.dtype for form in forms.values()), *gaps)
 
 
 @lru_cache(256)
 def _marker(
-    arrays: Arrays, titles: tuple[str, ...], itemsizes: tuple[int, ...], run: int, gap: int
+    arrays: Arrays, titles: tuple[str, ...], dtypes: tuple[np.dtype, ...], run: int, gap: int
 ) -> Marker:
-    least = _LEAST_MASKED * ("mask" in titles)
-    take = partial(_take_plainly, arrays, (run, gap), least)
+    kinds = [_kind(tally.PLACES["x"], dtypes[0], run, gap)]
+    kinds += [
+        _kind(tally.PLACES[title], dtype)
+        for title, dtype in zip(titles[1:], dtypes[1:], strict=True)
+    ]
+    take = partial(_take_plainly, arrays, kinds)
     check = partial(_check_plainly, take, titles)
     if not shortcut.is_on():
-        return Marker(take, check)
-    layout = {"itemsizes": array("q", itemsizes).tobytes(), "run": run, "gap": gap}
-    layout["least"] = least
+        return Marker(_new_tally, take, check)
     return Marker(
-        _take_marks(**layout, otherwise=take),
-        _check_marks(**layout, otherwise=check, refuse=partial(_refuse, titles)),
+        _new_tally,
+        _take_marks(kinds=b"".join(kinds), otherwise=take),
+        _check_marks(kinds=b"".join(kinds), otherwise=check, refuse=partial(_refuse, titles)),
     )
+
+
+def checksum(values: np.ndarray) -> int:
+    """Of an array's elements in C order, whatever its dtype."""
+    dense, kind = np.ascontiguousarray(values), _kind(0, BYTE)
+    return _mark_function()(0, address_of(kind), dense.ctypes.data, dense.nbytes)
+
+
+def _kind(place: int, dtype: np.dtype, run: int = 0, gap: int = 0) -> bytes:
+    code = FLOAT_NAMES.index(name_of(dtype)) if dtype.itemsize == 2 else _WORDS
+    return bytes(_Kind(place, dtype.itemsize, code, run, gap))
 
 
 def _refuse(titles: tuple[str, ...], place: int) -> NoReturn:
@@ -89,96 +107,71 @@ def _refuse(titles: tuple[str, ...], place: int) -> NoReturn:
     )
 
 
-def _probes(elements: Value) -> Value:
-    """Words to read from each array. They are dearer once x has left the caches."""
-    near, far = minimum(elements >> 9, 128), minimum(elements >> 11, 2048)
-    return where(far > near, far, where(near > 8, near, 8))
-
-
-def _load(address: Value, kind: Any) -> Value:
-    place = builder().inttoptr(address.ir, kind.as_pointer())
-    return Value(builder().load(place, align=1)).to(I64)
-
-
-def _mixed(word: Value, salt: Value) -> Value:
-    """As in the hash NH. A change to either half is multiplied by the other, even a sign's."""
-    salted = word + salt
-    return (salted & 0xFFFFFFFF) * (salted >> 32)
-
-
-def _mark(start: Value, size: Value, elements: Value, run: Value, gap: Value) -> Value:
-    """Of `size` bytes. Unless `run` is 0, a gap follows each run of bytes."""
-    probes, mark = _probes(elements), Cell(0)
-    for whole in either((run == 0) & (size <= probes * _BYTES_FOR_A_PROBE)):
-        mark.value = (
-            _of_all(start, size >> 3) if whole else _of_sample(start, size >> 3, probes, run, gap)
-        )
-    for place in loop(where(run > 0, size, size & -8), size):
-        mark.value = mark.value * _ODD + _load(start + place, I8)
-    return mark.value
-
-
-def _of_all(start: Value, words: Value) -> Value:
-    line = ir.VectorType(I64, _LINE_WORDS)
-    marks, salts = Cell(Value(line(None))), Cell((lane_numbers(_LINE_WORDS).to(I64) + 1) * _ODD)
-    for place in loop(0, words & -_LINE_WORDS, _LINE_WORDS):
-        marks.value += _mixed(_load(start + place * 8, line), salts.value)
-        salts.value += constant(_LINE_WORDS) * _ODD
-    mark = Cell(Value(call(f"llvm.vector.reduce.add.{type_name(line)}", I64, marks.value.ir)))
-    for place in loop(words & -_LINE_WORDS, words):
-        mark.value += _mixed(_load(start + place * 8, I64), (place + 1) * _ODD)
-    return mark.value
-
-
-def _of_sample(start: Value, words: Value, probes: Value, run: Value, gap: Value) -> Value:
-    """Each equal share gives one word, from a place of its own. No word reaches into a gap."""
-    probes, mark = minimum(words, probes), Cell(0)
-    share = (words << _FRACTION) // where(probes > 0, probes, 1)
-    for probe in loop(0, probes):
-        salt = (probe + 1) * _ODD
-        place = (probe << _FRACTION | salt >> 64 - _FRACTION) * share >> 2 * _FRACTION
-        offset = Cell(place * 8)
-        with when(run > 0):
-            runs = offset.value // run
-            offset.value = runs * (run + gap) + minimum(offset.value - runs * run, run - 8)
-        mark.value += _mixed(_load(start + offset.value, I64), salt)
-    return mark.value
-
-
 def _stored_elements(view: View) -> Value:
-    """Kernels read a broadcast mask in place, and its memory is smaller than its shape."""
+    """As `stored_elements`."""
     count = Cell(1)
     for axis in loop(0, view.rank):
         count.value *= where(read(view.strides, axis) == 0, 1, read(view.shape, axis))
     return count.value
 
 
+def _mark(sums: Value, kind_at: Value, address: Value, elements: Value) -> Value:
+    """From the tally at `sums`, unless that is 0 or lacks the array."""
+    kind, mark, tallied = Record(_Kind, kind_at), Cell(0), Cell(constant(0) != 0)
+    with when(sums != 0):
+        tallied.value = tally.is_summed(sums, kind.place)
+    for by_kernel in either(tallied.value):
+        if by_kernel:
+            for each in tally.partial_sums(sums, kind.place):
+                mark.value += each
+        else:
+            mark.value = _read(kind, address, elements * kind.itemsize).to(I64)
+    return mark.value & 2**32 - 1
+
+
+def _read(kind: Record, address: Value, size: Value) -> Value:
+    """A pass of its own."""
+    total, salts = Checksum(), Salts(constant(0), F32)
+    run, start = where(kind.run > 0, kind.run, size), Cell(address)
+    for _ in loop(0, size, run):
+        for values in typed(start.value, kind.code, F32):
+            if values.dtype.itemsize < 8:  # a float64 is two words
+                for at in wide_vectors(run // values.dtype.itemsize, 4 * LANES):
+                    total.add(salts.terms(values[at], at))
+        start.value += run + kind.gap
+    with when((kind.code == _WORDS) & (size % 4 != 0)):  # a mask may end in part of a word
+        last = Cell(constant(0, I32))
+        for index in loop(size & -4, size):
+            last.value = last.value << 8 | Pointer.at(address, BYTE)[index].to(I32)
+        total.add(salts.terms(splat(last.value), Lanes(constant(0), constant(1))))
+    return total.take()
+
+
 def _marks(self: Any, arguments: Objects, first: int) -> Iterator[tuple[Value, Value]]:
-    """Compiles a `for` body for each array's number and mark."""
-    elements = Cell(0)
+    """Compiles a `for` body for each array's number and mark. The first argument is the tally."""
+    sums = where(arguments[0].is_(None), 0, arguments[0].contents)
     for number in loop(0, arguments.length - first):
-        view = View(arguments[first + number])
+        view, kind = (
+            View(arguments[first + number]),
+            self.kinds.contents + number * ctypes.sizeof(_Kind),
+        )
         with when(~view.found):
             leave(self.otherwise.apply(arguments))
-        own = _stored_elements(view)
-        elements.value = where(number == 0, own, elements.value)
-        size, run = own * read(self.itemsizes.contents, number), where(number == 0, self.run, 0)
-        counted = where((number == 0) & (own < self.least), self.least, elements.value)
-        yield number, _mark(view.data, size, counted, run, self.gap)
+        yield number, _mark(sums, kind, view.data, _stored_elements(view))
 
 
-@builtin(itemsizes=object, run=int, gap=int, least=int, otherwise=object)
+@builtin(kinds=object, otherwise=object)
 def _take_marks(self: Any, arguments: Objects) -> PythonObject:
-    marks = stack(_MOST_ARRAYS)
-    for number, mark in _marks(self, arguments, 0):
+    marks = stack(len(tally.PLACES))
+    for number, mark in _marks(self, arguments, 1):
         write(marks, number, mark)
-    return api("PyBytes_FromStringAndSize", OBJECT, marks, arguments.length * 8)
+    return api("PyBytes_FromStringAndSize", OBJECT, marks, (arguments.length - 1) * 8)
 
 
-@builtin(itemsizes=object, run=int, gap=int, least=int, otherwise=object, refuse=object)
+@builtin(kinds=object, otherwise=object, refuse=object)
 def _check_marks(self: Any, arguments: Objects) -> PythonObject:
-    for number, mark in _marks(self, arguments, 2):
-        with when(mark != read(arguments[0].contents, number)):
+    for number, mark in _marks(self, arguments, 3):
+        with when(mark != read(arguments[1].contents, number)):
             place = integer(number).or_raise()
             error = self.refuse(place)
             place.release()
@@ -186,20 +179,23 @@ def _check_marks(self: Any, arguments: Objects) -> PythonObject:
     return known(None).owned()
 
 
-def _take_plainly(arrays: Arrays, gaps: tuple[int, int], least: int, *buffers: Array) -> bytes:
-    mark, elements, marks = _mark_function(), math.prod(buffers[0].shape), array("q")
-    for start, each in zip(arrays.addresses(buffers), buffers, strict=True):
-        shape, strides, dtype, _ = arrays.form(each)
-        stored = math.prod([size for size, stride in zip(shape, strides, strict=True) if stride])
-        sampling = (elements, 0, 0) if marks else (max(elements, least), *gaps)
-        marks.append(mark(start, stored * dtype.itemsize, *sampling))
+def _take_plainly(arrays: Arrays, kinds: list[bytes], sums: bytes | None, *buffers: Array) -> bytes:
+    marks = array("q")
+    for kind, start, each in zip(kinds, arrays.addresses(buffers), buffers, strict=True):
+        stored = stored_elements(arrays.form(each))
+        marks.append(_mark_function()(address_of(sums), address_of(kind), start, stored))
     return marks.tobytes()
 
 
 def _check_plainly(
-    take: Callable[..., bytes], titles: tuple[str, ...], marks: bytes, _: Array, *buffers: Array
+    take: Callable[..., bytes],
+    titles: tuple[str, ...],
+    sums: Any,
+    marks: bytes,
+    _: Any,
+    *buffers: Array,
 ) -> None:
-    both = array("q", marks), array("q", take(*buffers))
+    both = array("q", marks), array("q", take(sums, *buffers))
     for place, (before, now) in enumerate(zip(*both, strict=True)):
         if before != now:
             _refuse(titles, place)
@@ -207,12 +203,12 @@ def _check_plainly(
 
 @cache
 def _mark_function() -> Callable[..., int]:
-    signature = numba.int64(*[numba.uint64] * 5)
+    signature = numba.int64(*[numba.uint64] * 4)
     return forever(compiled(numba.cfunc, _from_python, signature, **OPTIONS)).ctypes
 
 
-def _from_python(start: int, size: int, elements: int, run: int, gap: int) -> int:
-    return _mark_in_numba(start, size, elements, run, gap)
+def _from_python(sums: int, kind: int, address: int, elements: int) -> int:
+    return _mark_in_numba(sums, kind, address, elements)
 
 
 _mark_in_numba = vector_function(_mark)

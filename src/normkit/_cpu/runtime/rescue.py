@@ -85,7 +85,7 @@ def plan(problem: Problem) -> Any:
 
 @cache
 def function() -> Any:
-    """A C function of a plan, an alarm and `launch_function`'s arguments. 0 means NO_MEMORY."""
+    """A C function of a plan, an alarm, and `launch_function`'s up to the scratch. 0: NO_MEMORY."""
     return forever(compiled(numba.cfunc, _entry, numba.int64(*[numba.uint64] * 7), **OPTIONS))
 
 

@@ -96,6 +96,7 @@ def schedule(problem: Problem, forward: bool) -> tuple[Variant, Settings]:
         activation=problem.activation, skip=problem.skip, keeps_upstream=keeps, row_parameters=own
     )
     variant = variant._replace(shares_mask=problem.shared_mask is not None, sliced=s.slices > 1)
+    variant = variant._replace(tallies=problem.tallies)
     return variant._replace(unlike=problem.unlike, sets=s.sets > 1, gaps=s.gap > 0), s
 
 

@@ -70,6 +70,7 @@ class Variant(NamedTuple):
     activation: str | None = None
     skip: bool = False
     keeps_upstream: bool = False  # backward's first pass leaves z's gradient in dskip or dx
+    tallies: bool = False
 
     @property
     def operands(self) -> tuple[Operand, ...]:
@@ -84,6 +85,11 @@ class Variant(NamedTuple):
         """How many it takes to hide the latency of a pass's activation, if that is long."""
         activates = writing if self.forward else not (writing and self.keeps_upstream)
         return 16 // self.compute.itemsize if activates and self.activation in COSTLY else 1
+
+    @property
+    def tallies_writing(self) -> bool:
+        """Or else while it sums: a fused add lacks the registers, and dx may be absent."""
+        return self.forward or self.family == Family.TRANSPOSED or not (self.add or self.given)
 
     @property
     def masks_elements(self) -> bool:

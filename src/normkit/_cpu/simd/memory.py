@@ -88,6 +88,11 @@ class Pointer:
         """What a read would give after writing the value."""
         return self._number(self._raw(None, value))
 
+    @property
+    def narrowest(self) -> Pointer:
+        """The same memory, read as the narrowest type that holds its values."""
+        return Pointer(self._base, self.dtype, F64 if self._stored == F64 else F32)
+
     def prefetch(self, at: Lanes, level: int) -> None:
         for lane in range(0, at.width, LINE // self.dtype.itemsize):
             place = builder().bitcast((self + (at.start + lane))._base, I8.as_pointer())

@@ -15,18 +15,23 @@ from normkit._math import dropout
 
 # Plain sums in the compute dtype stop at this many terms, which keeps them inside the bounds.
 CHAIN = 16
+WORD = np.dtype(np.uint32)  # of a tally
 
 
 # Dropout's seed is `seed`, plus what `seed_at` points to: a CUDA graph replays its arguments.
-# `first_row` is that of the block's set.
-_OWN = "scratch", "seed_at", "first_row", "seed", "momentum"
-SCALARS = {"first_row": "uint64", "seed": "uint64", "momentum": "float64"}  # the rest are pointers
+# `first_row` and `first_element` are those of the block's set.
+_OWN = "scratch", "tally", "seed_at", "first_row", "first_element", "seed", "momentum"
+# The rest are pointers.
+SCALARS = dict.fromkeys(("first_row", "first_element", "seed"), "uint64") | {"momentum": "float64"}
 Forward = named_tuple("Forward", FORWARD + RUNNING, *_OWN)
 Backward = named_tuple("Backward", BACKWARD, *_OWN)
-# These two take arrays as bytes.
-Marks = named_tuple("Marks", MARKED, "marks", "stats", "seed")
+Marks = named_tuple("Marks", MARKED, "tally", "seed")
+# These two take the arrays that they spoil as bytes.
+Changed = named_tuple(
+    "Changed", (), "marks", "tally", "first", "second", "third", "fourth", "fifth", "seed"
+)
 Exposed = named_tuple("Exposed", (), "numeric", "first", "second", "third", "seed")
-for _kind in (Forward, Backward, Marks, Exposed):
+for _kind in (Forward, Backward, Marks, Changed, Exposed):
     _kind.__module__ = __name__  # where pickle looks
 
 
@@ -71,8 +76,10 @@ class Specialization:
     bounds: tuple[int, int] = (512, 1)  # most threads, and blocks of that size on a multiprocessor
 
     def pointer_dtype(self, name: str) -> np.dtype:
-        if self.buffers in (Marks, Exposed):
-            return {"marks": self.compute, "numeric": self.dtype}.get(name, np.dtype(np.uint8))
+        if name in ("marks", "tally"):
+            return WORD
+        if self.buffers in (Changed, Exposed):
+            return self.dtype if name == "numeric" else np.dtype(np.uint8)
         own = {"scratch": self.compute, "seed_at": np.dtype(np.uint64)}
         operands = BACKWARD if self.buffers is Backward else FORWARD + RUNNING
         return own.get(name) or next(each for each in operands if each.name == name).dtype(self)

@@ -31,7 +31,8 @@ from normkit._cuda.kernels.formulas import (
     normalized_inside,
     store_add_gradients,
 )
-from normkit._cuda.kernels.rows import Rows, addressing, lanes_of, piecewise
+from normkit._cuda.kernels.marks import NOTHING, hand_in
+from normkit._cuda.kernels.rows import Rows, addressing, lanes_of, piecewise, row_tallying
 from normkit._cuda.kernels.sets import Sets, entering, skipping
 from normkit._cuda.kernels.teams import (
     Divisor,
@@ -104,6 +105,7 @@ def rows_backward(v: Specialization) -> Any:
     zero, zeros, no_weight = v.full(0, together), v.full(0, v.lanes), v.full(1, weight_lanes)
     one, per_weight = v.full(1), v.full(0, weight_lanes, v.chunks // pieces)
     no_sums = v.full(0, weight_lanes, (1 + with_bias) * v.chunks // pieces)
+    tallies, tally_row = "tallies" in v.options, row_tallying(v, True, pieces)
     chunks, piece_numbers = v.chunk_numbers(), constant(np.arange(pieces)[:, None], np.int32)
 
     @device
@@ -274,7 +276,7 @@ def rows_backward(v: Specialization) -> Any:
             clear(rounds, slot)
         if ahead:
             coming = request(io, rows, row, position)
-        chain, step = no_sums, 0
+        chain, step, mark = no_sums, 0, NOTHING
         while step < rounds.steps:
             if ahead:
                 dy, x, statistic, per_element = coming
@@ -282,6 +284,8 @@ def rows_backward(v: Specialization) -> Any:
             else:
                 dy, x, statistic, per_element = request(io, rows, row, position)
                 announce(io, rows, row + stride, position)
+            if tallies:
+                mark = mark + tally_row((io, rows, row), (x, position))
 
             forward = io, rows, row, statistic, numbers.slope
             dz = before_activation(forward, dy, x, position) if activated else dy
@@ -311,6 +315,8 @@ def rows_backward(v: Specialization) -> Any:
                     add_shared(rounds.totals, slot, chain)
                     chain = no_sums
 
+        if tallies:
+            hand_in(io, mark)
         if with_sums:
             cell = (thread() + chunks * rows.teams.span.value) * weight_lanes
             start, places = index * rounds.cells, (cell, position, slot)

@@ -28,6 +28,7 @@ from normkit._cuda.kernels.formulas import (
     store_moments,
     store_statistic,
 )
+from normkit._cuda.kernels.marks import hand_in, tallying
 from normkit._cuda.kernels.sets import Gaps, Sets, entering, skipping
 from normkit._cuda.kernels.teams import Divisor, Teams, divide, seat, team_sum
 from normkit._cuda.language import (
@@ -133,6 +134,19 @@ def piecewise(function: Any, pieces: int) -> Any:
     return on_both
 
 
+def row_tallying(v: Specialization, packed: bool, pieces: int) -> Any:
+    """`tally_row((io, rows, row), (x, position))` is a thread's share of the marks."""
+    locate, tallied = addressing(v)[1], tallying(v)
+
+    @device
+    def tally_piece(context: Any, piece: Any) -> Tile:
+        (io, rows, row), (x, position) = context, piece
+        start, at, inside = locate(rows, row, position)
+        return tallied(io, start, at, inside, unpack(afresh(x)) if packed else x)
+
+    return piecewise(tally_piece, pieces)
+
+
 def rows_forward(v: Specialization) -> Any:
     positions, locate, channels, unmasked = addressing(v)
     together, weight_lanes = lanes_of(v)
@@ -164,6 +178,8 @@ def rows_forward(v: Specialization) -> Any:
     # The whole tile's weights would not fit in registers beside it.
     sum_row = piecewise(sum_piece, v.chunks if wide else 1)
     write_row = piecewise(write_piece, v.chunks if wide else 2)
+    tallies, tally_row = "tallies" in v.options, row_tallying(v, wide, v.chunks if wide else 2)
+    tallies_x, tallies_total = tallies and not add, tallies and add
 
     @cuda.jit
     def kernel(buffers: Forward, rows: Rows, numbers: Numbers, sets: Sets) -> None:
@@ -176,12 +192,16 @@ def rows_forward(v: Specialization) -> Any:
         if skips:
             prefetch(io.skip + start, at, inside)
         valid = unmasked(io.mask, rows, row, position, inside)
+        if tallies_x:
+            hand_in(io, tally_row((io, rows, row), (x, position)))
         if add:
             residual = load(io.residual + start, at, inside, zeros)
             x = added(io, x, residual, row, position + lanes, numbers)
         x = where(valid, x, 0) if masked else x
         if add:
             store(io.total + start, at, inside, x)
+        if tallies_total:
+            hand_in(io, tally_row((io, rows, row), (x, position)))
         count, per_element = zero + rows.width, zero + rows.per_element
         if masked:
             count = team_sum(rows.teams, fold_sum(where(valid, ones, 0), zero))

@@ -33,6 +33,7 @@ from normkit._cuda.kernels.formulas import (
     shrink_for,
     store_add_gradients,
 )
+from normkit._cuda.kernels.marks import NOTHING, hand_in, tallying
 from normkit._cuda.kernels.running import Update, advance_running
 from normkit._cuda.kernels.sets import Gaps, Sets, entering, skipping
 from normkit._cuda.kernels.teams import Divisor, Teams, divide, seat, team_max, team_sum
@@ -234,7 +235,7 @@ def strided_apply(v: Specialization) -> Any:
     masked, add, moving = v.mask_lanes > 0, v.add, "moving_weight" in v.options
     zero, zeros = v.full(0), v.full(0, v.lanes)
     tracks, skips, (finish, _) = int("tracks" in v.options), v.skip, epilogue_of(v)
-    parameters = _parameters(v)
+    parameters, tallies, tallied = _parameters(v), "tallies" in v.options, tallying(v)
 
     @cuda.jit
     def kernel(buffers: Forward, walk: Walk, update: Update, numbers: Numbers, sets: Sets) -> None:
@@ -248,7 +249,7 @@ def strided_apply(v: Specialization) -> Any:
         statistic = load_statistic(io.scratch, walk.statistics, place.statistic, place.live, zero)
         if not moving:
             weight, bias = parameters(io, place.channel, place.live)
-        step = walk.steps
+        step, mark = walk.steps, NOTHING
         while step > 0:
             step -= 1
             position, at, inside, valid = visit(io.mask, walk, place, step)
@@ -257,10 +258,14 @@ def strided_apply(v: Specialization) -> Any:
             else:
                 x = load_x(io, walk, place, position, at, inside)
             skip = load(io.skip + place.start, at, inside, zeros) if skips else zero
+            if tallies:
+                mark = mark + tallied(io, place.start, at, inside, x)
             if moving:
                 weight, bias = parameters(io, position, inside)
             y = finish(normalized(x, statistic), weight, bias, skip, numbers.slope)
             store(io.y + place.start, at, inside, where(valid, y, 0) if masked else y)
+        if tallies:
+            hand_in(io, mark)
 
     return kernel
 
@@ -275,7 +280,9 @@ def strided_backward(v: Specialization) -> Any:
     with_sums, with_dx = "sums" in v.options, "dx" in v.options
     moving_weight, moving_statistic = "moving_weight" in v.options, "moving_statistic" in v.options
     given, activated, skips = "given" in v.options, v.activation is not None, v.skip
-    may_skip_x, parameters, (_, upstream) = given and not activated, _parameters(v), epilogue_of(v)
+    tallies, tallied = "tallies" in v.options, tallying(v)
+    may_skip_x = given and not (activated or tallies)
+    parameters, (_, upstream) = _parameters(v), epilogue_of(v)
     own_parameters = activated and not moving_weight
     zero, zeros, no_weight = (
         v.full(0, abreast),
@@ -316,13 +323,15 @@ def strided_backward(v: Specialization) -> Any:
         shrink, again = zero + 1, False
         while True:
             sums, peak = stack(zero, zero), zero
-            done = 0
+            done, mark = 0, NOTHING
             while done < walk.steps:
                 step = walk.steps - 1 - done if with_dx else done
                 done += 1
                 position, at, inside, valid = visit(io.mask, walk, place, step)
                 dy = load(io.dy + place.start, at, inside, zeros)
                 x = load_x(io, walk, place, position, at, inside & reads_x)
+                if tallies:
+                    mark = mark + tallied(io, place.start, at, inside, x)
                 if moving_statistic:
                     statistic, means = look_up(io, walk, position, inside, projects)
                 if with_sums and not masked:
@@ -365,6 +374,8 @@ def strided_backward(v: Specialization) -> Any:
                         store_add_gradients(io, chunks, dx, position, place.column + lanes, numbers)
                     else:
                         store(io.dx + place.start, at, inside & present(io.dx), dx)
+            if tallies:
+                hand_in(io, where(again, 0, mark))
             if not with_sums:
                 return
             peak = team_max(walk.teams, peak)

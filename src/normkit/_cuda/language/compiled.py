@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from normkit._core.backend import FLOAT64
 from normkit._cuda.language.memory import (
+    add_atomically,
     add_shared,
     afresh,
     as_stored,
@@ -45,6 +46,7 @@ from normkit._cuda.language.tiles import (
 )
 
 __all__ = [
+    "add_atomically",
     "add_shared",
     "advance",
     "afresh",
@@ -52,6 +54,7 @@ __all__ = [
     "as_exponent",
     "as_stored",
     "barrier",
+    "bits",
     "block",
     "cast",
     "constant",
@@ -79,6 +82,7 @@ __all__ = [
     "warp_any",
     "warp_max",
     "warp_sum",
+    "warp_total",
     "where",
     "write_shared",
 ]
@@ -186,6 +190,12 @@ def as_exponent(e: Emitter, tile: Emitted) -> Emitted:
     limits = np.finfo(tile.type.dtype)
     word = ir.IntType(limits.bits)
     return e.map(lambda x: e.bitcast(e.shl(e.bitcast(x, word), word(limits.nmant)), x.type), tile)
+
+
+@primitive
+def bits(e: Emitter, tile: Emitted) -> Emitted:
+    kind = TileType(np.dtype(f"u{tile.type.dtype.itemsize}"), tile.type.shape)
+    return Emitted(kind, e.bitcast(tile.llvm, kind.llvm))
 
 
 @primitive
@@ -333,6 +343,12 @@ def _butterfly(e: Emitter, instruction: str, tile: Emitted, lanes: Emitted) -> E
 def warp_sum(e: Emitter, tile: Emitted, lanes: Emitted) -> Emitted:
     # An add with a rounding mode is never fused with a product, so all threads get the same bits.
     return _butterfly(e, "add.rn", tile, lanes)
+
+
+@primitive
+def warp_total(e: Emitter, word: Emitted) -> Emitted:
+    text = "redux.sync.add.u32 $0, $1, 0xffffffff;"
+    return e.map(lambda own: e.ptx(text, I32, own, volatile=True), word)
 
 
 @primitive

@@ -164,6 +164,15 @@ def store(e: Emitter, pointer: Emitted, at: Emitted, valid: Emitted, tile: Emitt
 
 
 @primitive
+def add_atomically(
+    e: Emitter, pointer: Emitted, at: Emitted, valid: Emitted, word: Emitted
+) -> None:
+    ((address, predicate),) = _runs(e, pointer, at, valid)
+    text = _predicated(0, "red.global.add.u32 [$1], $2")
+    e.ptx(text, [], predicate, address, *e.elements(word.llvm), volatile=True)
+
+
+@primitive
 def as_stored(e: Emitter, pointer: Emitted, tile: Emitted) -> Emitted:
     stored, dtype, values = pointer.type.dtype, tile.type.dtype, e.elements(tile.llvm)
     run = tile.type.shape[1]

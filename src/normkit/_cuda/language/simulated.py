@@ -13,6 +13,8 @@ from numpy.typing import ArrayLike, DTypeLike
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+_ATOMIC = threading.Lock()
+
 where = np.where
 maximum = np.fmax
 
@@ -65,6 +67,11 @@ def unit_scale(tile: Any) -> Any:
 def as_exponent(tile: Any) -> Any:
     """The floats whose exponents are these ones' last bits."""
     return (tile.view(f"u{tile.itemsize}") << np.finfo(tile.dtype).nmant).view(tile.dtype)
+
+
+def bits(tile: Any) -> Any:
+    """Floats as unsigned integers."""
+    return tile.view(f"u{tile.itemsize}")
 
 
 def high_product(tile: Any, factor: int, shift: int) -> Any:
@@ -167,6 +174,12 @@ def store(pointer: Any, at: Any, valid: Any, tile: Any) -> None:
     memory[index] = tile[valid]
 
 
+def add_atomically(pointer: Any, at: Any, valid: Any, word: Any) -> None:
+    """For one uint32."""
+    with _ATOMIC:
+        store(pointer, at, valid, load(pointer, at, valid, word) + word)
+
+
 def as_stored(pointer: Any, tile: Any) -> Any:
     """The tile, rounded to the pointer's dtype."""
     return tile.astype(pointer.dtype).astype(tile.dtype)
@@ -236,6 +249,11 @@ def _across_warp(combine: Any, tile: Any, lanes: int) -> Any:
 def warp_sum(tile: Any, lanes: int) -> Any:
     """The sum over the threads whose lane differs from this one's only in the bits of `lanes`."""
     return _across_warp(np.add, tile, lanes)
+
+
+def warp_total(word: Any) -> Any:
+    """The sum of all threads' one uint32."""
+    return _across_warp(np.add, word, 31)
 
 
 def warp_max(tile: Any, lanes: int) -> Any:

@@ -8,9 +8,9 @@ from functools import cache
 from operator import itemgetter, not_
 from typing import Any, Protocol
 
-from normkit._core.arrays import Arrays, Form, Marker
-from normkit._core.backend import FLOAT64, Array, DeviceSeed, Problem, Rule
-from normkit._core.operands import BACKWARD, FORWARD, MARKED, RUNNING, Operand, names
+from normkit._core.arrays import Arrays, Form
+from normkit._core.backend import Array, DeviceSeed, Problem, Rule
+from normkit._core.operands import BACKWARD, FORWARD, RUNNING, Operand, names
 from normkit._cuda import schedule
 from normkit._cuda.kernels.arguments import STREAMED
 from normkit._cuda.language import SIMULATED
@@ -53,30 +53,6 @@ def updater(device: Device, rule: Rule, channels: int) -> Callable[[tuple[Any, .
     return device.program([schedule.running(rule, channels, device.chip)])
 
 
-def marker(
-    device: Device, arrays: Arrays, forms: dict[str, Form], stats: Form, gaps: tuple[int, int]
-) -> Marker:
-    *sizes, stats_bytes = (math.prod(f.shape) * f.dtype.itemsize for f in (*forms.values(), stats))
-    absent = [0] * (len(MARKED) - len(forms))
-    taking, checking = (
-        schedule.marks(sizes + absent, gaps, n, device.chip) for n in (0, stats_bytes)
-    )
-    new_marks = arrays.allocator(Form((taking.blocks,), (FLOAT64.itemsize,), FLOAT64))
-    run_take, run_check = device.program([taking]), device.program([checking])
-
-    def take(*buffers: Array) -> Array:
-        marks = new_marks()
-        own = arrays.addresses((marks, None))
-        run_take((*arrays.addresses(buffers), *absent, *own, 0), arrays.stream())
-        return marks
-
-    def check(marks: Array, stats: Array, *buffers: Array) -> None:
-        own = arrays.addresses((marks, stats))
-        run_check((*arrays.addresses(buffers), *absent, *own, 0), arrays.stream())
-
-    return Marker(take, check)
-
-
 # The buffers that kernels may access 16 bytes at a time.
 _IN_CHUNKS = {"weight", "bias", "stats", *STREAMED}
 
@@ -114,11 +90,14 @@ class _Launcher:
             run, new_scratch = self._programs[key]
         except KeyError:
             run, new_scratch = self._programs[key] = self._prepare(arrays, aligned, addresses)
-        seeds = (*arrays.addresses(seed), 0, 0) if type(seed) is DeviceSeed else (0, 0, seed)
+        tally = 0
+        if type(seed) is tuple:
+            seed, (tally,) = seed[0], arrays.addresses(seed[1:])
+        seeds = (*arrays.addresses(seed), 0, 0, 0) if type(seed) is DeviceSeed else (0, 0, 0, seed)
         # Allocators order reuse by stream, so scratch may be dropped once the work is queued.
         scratch = new_scratch and (new_scratch(),)
         own = arrays.addresses(scratch) if scratch else (0,)
-        run((*addresses, *self._absent, *own, *seeds, momentum), arrays.stream())
+        run((*addresses, *self._absent, *own, tally, *seeds, momentum), arrays.stream())
 
     def _prepare(self, arrays: Arrays, aligned: bool, addresses: tuple[int, ...]) -> Any:
         problem, chip = self._problem, self._device.chip
@@ -142,10 +121,10 @@ class CudaKernels:
         self.backward: Any = _Launcher(problem, device, BACKWARD)
 
     def tracking(self, rule: Rule) -> Callable[..., None]:
-        """Batch norm's `forward`. In the seed's place it takes `RUNNING` and then the momentum."""
+        """Batch norm's `forward`. After the seed it takes a tuple of `RUNNING` and the momentum."""
         launch = _Launcher(self._problem, self._device, FORWARD + RUNNING, rule)
 
-        def track(arrays: Arrays, buffers: tuple[Array, ...], running: tuple[Any, ...]) -> None:
-            launch(arrays, buffers + running[:-1], 0, running[-1] or 0.0)
+        def track(arrays: Arrays, buffers: tuple[Array, ...], seed: Any, running: Any) -> None:
+            launch(arrays, buffers + running[:-1], seed, running[-1] or 0.0)
 
         return track

@@ -13,7 +13,14 @@ from normkit._cuda.schedule.common import (
     Launch,
     Schedule,
 )
-from normkit._cuda.schedule.small import copy, expose, marks, running, with_running
+from normkit._cuda.schedule.small import (
+    begin_tally,
+    copy,
+    expose,
+    expose_change,
+    running,
+    with_running,
+)
 
 __all__ = [
     "SMALL_CHIP",
@@ -21,10 +28,11 @@ __all__ = [
     "Chip",
     "Launch",
     "backward",
+    "begin_tally",
     "copy",
     "expose",
+    "expose_change",
     "forward",
-    "marks",
     "running",
     "tracking",
 ]

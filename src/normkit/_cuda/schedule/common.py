@@ -118,6 +118,11 @@ class Direction:
         )
 
     @property
+    def tallying(self) -> list[str]:
+        """The options of the one pass that writes y or dx."""
+        return ["tallies"] * self.problem.tallies
+
+    @property
     def parameters(self) -> tuple[str, ...]:
         """Those that a pass which finishes y, or starts from dy, has to read."""
         reads_bias = self.buffers is not Backward or self.problem.activation is not None
@@ -132,6 +137,7 @@ class Direction:
             "moments": layout.statistics,
             "scratch": scratch,
             "first_row": layout.statistics,
+            "first_element": layout.size,
         }
         fields = tuple(steps.get(name, 0) for name in self.buffers._fields)
         launches = []

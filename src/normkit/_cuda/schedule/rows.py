@@ -42,7 +42,8 @@ def _forward_tilings(direction: Direction, lanes: int, options: list[str]) -> li
     plain = not direction.crowded and "across" not in options
     if lanes * direction.itemsize > 16:
         if plain:  # takes 72 registers, which leave room for two blocks of 448 threads
-            return [Tiling((4, 3, 2), 768, most=448), Tiling((8,), 1024, 512, ("wide",))]
+            wide = Tiling((8,), 768 if direction.problem.tallies else 1024, 512, ("wide",))
+            return [Tiling((4, 3, 2), 768, most=448), wide]
         return [Tiling((4, 3, 2), 512), Tiling((4,), 1024)]
     if plain and direction.itemsize == 4:
         return [Tiling((4, 3, 2), 1024, most=512), Tiling((8,), 1024, options=("wide",))]
@@ -101,7 +102,7 @@ def _fit(
     chunks = min(fitting, key=lambda chunks: chunks * span(chunks))
     variant = direction.variant(
         build,
-        [*options, *tiling.options],
+        [*options, *tiling.options, *direction.tallying],
         ("dtype", *direction.parameters),
         chunks=chunks,
         lanes=lanes,

@@ -8,15 +8,17 @@ from dataclasses import replace
 from typing import Any
 
 import ml_dtypes
+import numpy as np
 
 from normkit._core.arrays import Form
 from normkit._core.backend import FLOAT64, Rule
-from normkit._core.layout import dense, memory_order
-from normkit._cuda.kernels import faults, merge
-from normkit._cuda.kernels.arguments import Copy, Exposed, Marks, Running, Specialization
+from normkit._core.layout import dense, memory_order, stored_elements
+from normkit._core.operands import MARKED, names
+from normkit._cuda.kernels import faults, marks, merge
+from normkit._cuda.kernels.arguments import Changed, Copy, Exposed, Marks, Running, Specialization
 from normkit._cuda.kernels.copy import Axis, copy_elements
 from normkit._cuda.kernels.running import Update, running_statistics
-from normkit._cuda.kernels.teams import Divisor, Teams, shared_bytes
+from normkit._cuda.kernels.teams import WARP, Divisor, Teams, shared_bytes
 from normkit._cuda.schedule.common import (
     Chip,
     Direction,
@@ -26,7 +28,7 @@ from normkit._cuda.schedule.common import (
     threads_of,
 )
 
-_CHUNKS = 4
+_CHUNKS, _TALLY_CHUNKS = 4, 8
 _SECTOR = 8  # float32s in the smallest read from L2
 
 
@@ -101,20 +103,29 @@ def copy(target: Form, source: Form, validates: bool, chip: Chip) -> Launch:
     return Launch(variant, blocks, threads, 0, (Teams.of(1, 1, threads), tuple(axes)))
 
 
-def marks(sizes: list[int], gaps: tuple[int, int], stats_bytes: int, chip: Chip) -> Launch:
-    """Of arrays of so many bytes, x first. With `stats_bytes`, it checks them."""
-    threads, blocks = chip.walk_block, min(ceil_div(sizes[0], 2**20), 64)
-    shares = [max(ceil_div(size, blocks * threads), faults.PROBE) for size in sizes]
-    samples = tuple(
-        faults.Sample(size, share, share - faults.PROBE + 1, Divisor.of(run or 1), gap)
-        for size, share, (run, gap) in zip(
-            sizes, shares, [gaps, *[(0, 0)] * len(sizes)], strict=False
-        )
-    )
-    teams, variant = Teams.of(1, threads, threads), Specialization(faults.marks, Marks, FLOAT64)
-    return Launch(
-        variant, blocks, threads, shared_bytes(teams, 1, 8), (teams, samples, stats_bytes)
-    )
+def begin_tally(
+    arrays: dict[str, Form], compute: np.dtype, gaps: tuple[int, int], chip: Chip
+) -> tuple[Launch, int]:
+    """For some of `MARKED`, and the tally's number of words. `gaps` are x's, in elements."""
+    extents = []
+    for name in names(MARKED):
+        run, gap = gaps if name == "x" else (0, 0)
+        size = stored_elements(arrays[name]) if name in arrays else 0
+        extents.append(marks.Extent(size, Divisor.of(run or 1), gap))
+    dtypes = {name: form.dtype for name, form in arrays.items()}
+    constants: dict[str, Any] = {name: dtypes.get(name, compute) for name in ("weight", "bias")}
+    constants["unlike"] = tuple((name, dtypes.get(name, compute)) for name in ("x", "skip"))
+    variant = Specialization(marks.begin_tally, Marks, compute, _TALLY_CHUNKS, **constants)
+    threads, largest = chip.walk_block, max(extent.size for extent in extents)
+    blocks = min(max(ceil_div(largest, threads * _TALLY_CHUNKS), 1), 4 * chip.multiprocessors)
+    launch = Launch(variant, blocks, threads, 0, (tuple(extents), threads, blocks * threads))
+    return launch, marks.SLOTS + blocks * threads // WARP
+
+
+def expose_change(words: tuple[int, int], sizes: tuple[int, ...], chip: Chip) -> Launch:
+    """For tallies of so many words. `sizes` are the bytes of the arrays to spoil."""
+    variant, threads = Specialization(faults.expose_change, Changed, FLOAT64), chip.walk_block
+    return Launch(variant, 1, threads, 0, (words, sizes, threads))
 
 
 def expose(mask: Form, sizes: tuple[int, ...], chip: Chip) -> Launch:

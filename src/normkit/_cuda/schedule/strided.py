@@ -71,13 +71,17 @@ def _folds(direction: Direction, view: _View) -> int:
 
 def _tiling(direction: Direction, build: Any, options: list[str], lanes: int) -> tuple[int, int]:
     """The chunks in a tile, and the blocks on a multiprocessor that their registers allow."""
-    wide = lanes * direction.itemsize > 16
+    wide, tallies = lanes * direction.itemsize > 16, "tallies" in options
     if build is strided.strided_backward:
         activated = direction.problem.activation is not None
         if activated and wide and "sums" in options and "runs" not in options:
             return 4, 1  # each lane holds a statistic, two parameters and three sums
-        busy = direction.crowded or activated
+        if activated and wide and tallies and "runs" not in options:
+            return 4, 1
+        busy = direction.crowded or activated or (tallies and "runs" not in options)
         both = "sums" in options and "dx" in options
+        if both and tallies and "moving_statistic" in options:
+            return 2, 2
         return 8 if lanes == 1 and not both else 2 if wide and (both or busy) else 4, 2
     roomy = (
         direction.crowded
@@ -85,7 +89,7 @@ def _tiling(direction: Direction, build: Any, options: list[str], lanes: int) ->
         or lanes == 1
         or (wide and "runs" not in options)
     )
-    return 8 if lanes == 1 else 4, 2 if roomy else 4
+    return 8 if lanes == 1 else 4, 2 if roomy else 4 - tallies
 
 
 def _pass(
@@ -106,6 +110,8 @@ def _pass(
         slots = ceil_div(width // lanes, spacing) * spacing
         length = count = view.outer // folds
         mask_varies = view.mask.channel or view.mask.inner or (folds > 1 and view.mask.outer)
+    if build is strided.strided_apply or "dx" in options:
+        options = [*options, *direction.tallying]
     chunks, resident = _tiling(direction, build, options, lanes)
 
     # A team grows to fill the chip and to keep chains short, but no further than it has tiles.

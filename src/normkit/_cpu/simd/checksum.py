@@ -1,0 +1,79 @@
+"""A 32-bit checksum that takes four instructions for a vector, so that kernels can afford it.
+
+Each 32-bit word is salted with its place, and the squares of its halves are added up. So any pieces
+in any order give the same sum, on any machine, and a value that moves changes it.
+"""
+
+from __future__ import annotations
+
+from llvmlite import ir
+
+from normkit._cpu.simd.machine import FEATURES, LANES
+from normkit._cpu.simd.vector import (
+    F64,
+    I16,
+    I32,
+    Cell,
+    Lanes,
+    Value,
+    builder,
+    call,
+    constant,
+    lane_numbers,
+    shuffle,
+    splat,
+    type_name,
+    where,
+)
+
+_GOLDEN = 0x61C88647  # its multiples keep far apart
+
+
+class Checksum:
+    def __init__(self) -> None:
+        self._lanes = Cell(splat(constant(0, I32)))
+        self.is_empty = True  # no code adds to it
+
+    def add(self, terms: list[Value]) -> None:
+        self._lanes.value += sum(terms[1:], terms[0])
+        self.is_empty = False
+
+    def take(self) -> Value:
+        """The sum so far. It then starts anew."""
+        lanes, self._lanes.value = self._lanes.value.ir, splat(constant(0, I32))
+        return Value(call(f"llvm.vector.reduce.add.{type_name(lanes.type)}", I32, lanes))
+
+
+class Salts:
+    """Goes through an array's elements in order, from number `first`."""
+
+    def __init__(self, first: Value, kind: ir.Type) -> None:
+        self._words = 1 + (kind == F64)
+        self._next = Cell((first * self._words).to(I32) * _GOLDEN + lane_numbers() * _GOLDEN)
+
+    def terms(self, elements: Value, at: Lanes) -> list[Value]:
+        """For the next elements. Halves count as float32, which kernels have at hand."""
+        words = _as_lanes(elements, I32, at.width * self._words)
+        count = constant(at.width if at.limit is None else at.limit).to(I32) * self._words
+        salts, terms = self._next.value, []
+        for first in range(0, words.width, LANES):
+            own = shuffle(words, words, range(first, first + LANES))
+            term = _squares(own + (salts + constant(first, I32) * _GOLDEN))
+            terms.append(where(at.limit is None or lane_numbers() + first < count, term, 0))
+        self._next.value = salts + count * _GOLDEN
+        return terms
+
+
+def _squares(words: Value) -> Value:
+    halves = _as_lanes(words, I16, 2 * LANES).ir
+    if "avx2" in FEATURES:  # LLVM does not always find this instruction by itself
+        name = "llvm.x86.avx512.pmaddw.d.512" if LANES == 16 else "llvm.x86.avx2.pmadd.wd"
+        return Value(call(name, words.ir.type, halves, halves))
+    wide = Value(builder().sext(halves, ir.VectorType(I32, 2 * LANES)))
+    squares = wide * wide
+    lower, upper = (shuffle(squares, squares, range(side, 2 * LANES, 2)) for side in range(2))
+    return lower + upper
+
+
+def _as_lanes(vector: Value, kind: ir.Type, width: int) -> Value:
+    return Value(builder().bitcast(vector.ir, ir.VectorType(kind, width)))
