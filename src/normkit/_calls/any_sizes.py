@@ -10,20 +10,20 @@ from array import array
 from collections.abc import Iterator
 from functools import partial
 from operator import getitem
-from types import SimpleNamespace
-from typing import Any
+from types import MethodType
+from typing import Any, NamedTuple
 
 from normkit._calls.operation import Operation, prepare
 from normkit._calls.saved import Gradients
 from normkit._calls.steps import Steps
 from normkit._core.arrays import Arrays, Form, Marker
 from normkit._core.backend import Array
-from normkit._core.operands import BackwardInputs, Inputs
+from normkit._core.operands import INPUTS, BackwardInputs, Inputs
 from normkit._core.plan import Plan, make_plan
 from normkit._cpu.runtime.any_sizes import launcher_for
 from normkit._math.moments import Moments
 from normkit._native.memo import Cache, remember, sizeless_key
-from normkit._native.program import Compiled
+from normkit._native.program import Compiled, Program
 from normkit._native.sizes import Size, Trace, UntraceableError
 from normkit._native.traces import Traces, number_reader, picker
 
@@ -50,25 +50,19 @@ class AnySizes:
 
     def program(self, keep: bool, seeded: bool, marked: bool = False) -> Compiled:
         """As `Operation.program`."""
-        return partial(self._forward, Traces(), (keep, seeded, None, None, marked))
+        traces, p = Traces(), Program(len(INPUTS))
+        run = traces.runner(partial(self._learn, traces, (keep, seeded, None, None, marked)))
+        inputs = p.instance(Inputs, **Inputs(*p.arrays)._asdict())
+        return p.returning(p.call(run, p.call(self._read, inputs), inputs, p.extra))
 
-    def _forward(self, traces: Traces, way: Any, inputs: tuple[Array, ...], extra: Any) -> Any:
-        numbers = self._read(inputs)
-        if numbers and (found := traces.find(numbers)) and (program := found[0]):
-            result = program(inputs, (found[1], extra))
-            if way[0]:
-                saved, sized = result[1], _Sized()
-                sized.general, sized.numbers, sized.traced = self, numbers, saved.operation
-                saved.operation = sized
-                sized.gradients = SimpleNamespace(call=partial(self.backward, numbers))
-            return result
+    def _learn(self, traces: Traces, way: Any, numbers: Any, inputs: Any, extra: Any) -> Any:
         operation, _ = prepare(self.arrays, self._options, inputs)
-        if numbers and not found:
+        if numbers and not traces.find(numbers):
             traces.learn(numbers, partial(self._trace_forward, way))
         return operation.program(*way)(inputs, extra)
 
     def _trace_forward(self, way: Any, trace: Trace) -> Compiled:
-        arguments: Any = *way, partial(_TracedSteps, trace)
+        arguments: Any = *way, partial(_TracedSteps, self, trace)
         return self._traced(iter(trace.inputs)).write(*arguments)
 
     def backward(self, numbers: bytes, *arguments: Any) -> Gradients:
@@ -78,7 +72,7 @@ class AnySizes:
         if own:
             found = self._backward[key].find(numbers + own)
             if found and (program := found[0]):
-                return program(given, (found[1], extra))
+                return program(given, (found[1], numbers, extra))
         gradients = self.exact(numbers).gradients.call(*arguments)
         if own and not found:
             trace = partial(self._trace_backward, arguments[:-2], _forms(self.arrays, given))
@@ -89,7 +83,7 @@ class AnySizes:
         sizes = iter(trace.inputs)
         backward = self._traced(sizes).backward_pass
         forms = BackwardInputs(*self._with_sizes(examples, sizes))
-        arguments: Any = *way, forms, partial(_TracedSteps, trace)
+        arguments: Any = *way, forms, partial(_TracedSteps, self, trace)
         return backward.program(*arguments)
 
     def _traced(self, sizes: Iterator[Size]) -> Operation:
@@ -118,12 +112,18 @@ class AnySizes:
             yield form
 
 
+class _Gradients(NamedTuple):
+    """Stands in for `Backward.memo`."""
+
+    call: Any
+
+
 class _Sized:
     """Stands in for one call's `Operation`, which is made only for what no trace can do."""
 
     __slots__ = ("general", "gradients", "numbers", "traced")
     general: AnySizes
-    gradients: Any
+    gradients: _Gradients
     numbers: bytes
     traced: Operation
 
@@ -138,13 +138,22 @@ class _Sized:
 
 
 class _TracedSteps(Steps):
-    """The plan has the trace's sizes. The program's `extra` comes in a pair after the registers."""
+    """The plan has the trace's sizes. The program's `extra` is as in `Traces.runner`."""
 
-    def __init__(self, trace: Trace, library: Arrays, plan: Plan, arrays: int) -> None:
+    def __init__(
+        self, general: AnySizes, trace: Trace, library: Arrays, plan: Plan, arrays: int
+    ) -> None:
         super().__init__(library, plan, arrays)
-        self._trace = trace
+        self._general, self._trace, self._given = general, trace, self.extra
         self._picked: dict[tuple[Any, ...], Any] = {}
-        self._registers, self.extra = (self.call(getitem, self.extra, place) for place in (0, 1))
+        self._registers, self.extra = (self.call(getitem, self.extra, place) for place in (0, 2))
+
+    def stand_in(self, operation: Any) -> Any:
+        general, numbers = self._general, self.call(getitem, self._given, 1)
+        gradients = _Gradients(self.call(MethodType, general.backward, numbers))
+        return self.instance(
+            _Sized, general=general, gradients=gradients, numbers=numbers, traced=operation
+        )
 
     def new(self, form: Form | None) -> Any:
         if form is None:
@@ -155,7 +164,7 @@ class _TracedSteps(Steps):
 
     def launch(self, kernels: Any, direction: str, buffers: Any, seed: Any) -> None:
         launch, numbers = launcher_for(self._trace, kernels, direction)
-        self.call(launch, self._library, buffers, seed, self.call(numbers, self._registers))
+        self.call(launch, self.call(numbers, self._registers), (self._library, buffers, seed), None)
 
     def summed(self, name: str, gradient: Any) -> Any:
         raise UntraceableError

@@ -216,7 +216,7 @@ class Operation:
         if plan.problem.activation is None:
             kept = kept._replace(**dict.fromkeys(FOR_ACTIVATION))
         saved = p.instance(
-            Saved, operation=self, arrays=kept, fields=fields, seed=seed, marks=marks
+            Saved, operation=p.stand_in(self), arrays=kept, fields=fields, seed=seed, marks=marks
         )
         return p.returning((result, saved))
 

@@ -39,6 +39,10 @@ class Steps(Program):
     def launch(self, kernels: Any, direction: str, buffers: Any, seed: Any) -> None:
         self.call(getattr(kernels, direction), self._library, buffers, seed)
 
+    def stand_in(self, operation: Any) -> Any:
+        """What a `Saved` refers to as its operation."""
+        return operation
+
     def staged(self, inputs: Any) -> Any:
         """The `Inputs` as kernels need them."""
         plan, staged = self._plan, []

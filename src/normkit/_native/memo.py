@@ -11,7 +11,6 @@ from normkit._cpu.simd.vector import (
     I8,
     I32,
     I64,
-    VOID,
     Cell,
     Value,
     builder,
@@ -171,10 +170,9 @@ def _recall_any(self: Any, arguments: Objects) -> PythonObject:
 
 def _find(self: Any, arguments: Objects) -> PythonObject:
     key = self.key.apply(arguments).or_raise()
-    program = api("PyObject_GetItem", OBJECT, self.programs, key)
+    program = api("PyDict_GetItem", OBJECT, self.programs, key).owned()  # a miss raises nothing
     key.release()
     with when(program.address == 0):
-        api("PyErr_Clear", VOID)
         leave(self.otherwise.apply(arguments))
     return program
 

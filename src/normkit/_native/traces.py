@@ -61,6 +61,15 @@ class Traces:
         self._words = array("q")
         self._results: list[Any] = []  # the words have their addresses
         self.find: Callable[[bytes], Any] = lambda numbers: None
+        self._latest = [self.find]
+
+    def runner(self, otherwise: Callable[[Any, Any, Any], Any]) -> Callable[[Any, Any, Any], Any]:
+        """Where the results are programs: a function of the numbers, the arrays and `extra`.
+
+        A program gets (registers, numbers, extra) as its `extra`. If there is none, or the numbers
+        are None, `otherwise` gets the arguments.
+        """
+        return _run_traced(latest=self._latest, otherwise=otherwise)
 
     def learn(self, numbers: bytes, function: Callable[[Trace], Any]) -> tuple[Any, bytes]:
         """Gives what `find` now does. The result is None if it is untraceable, or one too many.
@@ -74,7 +83,7 @@ class Traces:
             result = function(trace)
         self._results.append(result)
         self._words = words = _grafted(self._words, trace.steps, id(result))
-        self.find = find = _replay(words=words.tobytes(), results=self._results)
+        self.find = self._latest[0] = find = _replay(words=words.tobytes(), results=self._results)
         trace.known.clear()  # its sizes refer to it
         trace.inputs.clear()
         return find(numbers) or (None, b"")
@@ -196,6 +205,25 @@ def _replay(self: Any, arguments: Objects) -> PythonObject:
     for index, item in enumerate((PythonObject(read(words, at.value + 1)).owned(), kept)):
         api("PyTuple_SetItem", I32, pair, index, item)
     return pair
+
+
+@builtin(latest=object, otherwise=object)
+def _run_traced(self: Any, arguments: Objects) -> PythonObject:
+    numbers, arrays, extra = (arguments[index] for index in range(3))
+    with when(~numbers.is_(None)):
+        find = api("PySequence_GetItem", OBJECT, self.latest, 0).or_raise()
+        pair = find(numbers).or_raise(find)
+        find.release()
+        with when(~pair.is_(None)), when(~pair.items[0].is_(None)):
+            more = api("PyTuple_New", OBJECT, 3).or_raise(pair)
+            for index, item in enumerate((pair.items[1], numbers, extra)):
+                api("PyTuple_SetItem", I32, more, index, item.owned())
+            result = pair.items[0](arrays, more)
+            more.release()
+            pair.release()
+            leave(result)
+        pair.release()
+    return self.otherwise.apply(arguments)
 
 
 def _cases(code: Value) -> Iterator[Code]:

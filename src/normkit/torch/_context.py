@@ -30,6 +30,8 @@ def watched() -> bool:
 
 def making_graph() -> bool:
     """Whether `make_fx` records the call for another tool than `torch.compile`."""
+    if not is_in_torch_dispatch_mode():  # which is quicker to ask
+        return False
     recording = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
     return recording and not torch.compiler.is_compiling()
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, strided
+from torch._C import _is_tracing
 from torch._prims_common import suggest_memory_format
 from torch.compiler import is_dynamo_compiling, is_exporting
-from torch.jit import is_tracing
 
 from normkit._core.options import with_epilogue
 from normkit.torch._context import TRACEABLE, making_graph
@@ -37,9 +37,8 @@ def left_to_pytorch(x: Any, weight: Any) -> bool:
         or x.is_nested
         or x.layout is not strided
         or x.is_quantized
-        or is_tracing()
         or is_exporting()
-        or (not is_dynamo_compiling() and making_graph())
+        or (not is_dynamo_compiling() and (_is_tracing() or making_graph()))
     )
 
 

@@ -13,7 +13,6 @@ from functools import partial
 from operator import getitem
 from typing import Any
 
-from normkit._core.arrays import Arrays
 from normkit._core.backend import Layout, Problem
 from normkit._cpu.kernels.job import HEAD
 from normkit._cpu.runtime import buffers
@@ -35,8 +34,8 @@ _IS_FLOAT = {field.name: field.type == "float" for field in fields(Settings)}
 def launcher_for(trace: Trace, kernels: CpuKernels, direction: str) -> tuple[Any, Any]:
     """For kernels whose problem has the trace's sizes.
 
-    The first result takes the arguments of `Kernels.forward`, and then what the second makes of the
-    registers.
+    The first result takes what the second makes of the registers, a tuple of the arguments of
+    `Kernels.forward`, and None.
     """
     sizes: list[Size] = []
     blank = _filled(kernels.problem, lambda n: sizes.append(n) if type(n) is Size else n)
@@ -60,16 +59,17 @@ class _Launcher:
         self._blank, self._forward, self._limit = blank, forward, limit
         self._serial, self._threaded = Traces(), Cache(lambda cap: Traces())
         self._exact = Cache(self._plan)
+        self.launch = self._serial.runner(self._learn)
 
-    def launch(self, arrays: Arrays, buffers: Any, seed: int, numbers: bytes) -> None:
+    def _learn(self, numbers: bytes, arguments: tuple[Any, ...], _: None) -> None:
         program, registers = self._serial.find(numbers) or self._serial.learn(numbers, self._trace)
         if program is None:
-            self._exact[numbers](arrays, buffers, seed)
+            self._exact[numbers](*arguments)
         else:
-            program((arrays, buffers, seed, numbers), registers)
+            program(arguments, (registers, numbers))
 
     def _trace(self, trace: Trace) -> Compiled:
-        own, p = self._pass(trace), Program(4)
+        own, p = self._pass(trace), Program(3)
         run = launcher(
             kernel=own.kernel,
             operands=len(own.variant.operands),
@@ -82,8 +82,8 @@ class _Launcher:
             on_alarm=lambda *given: self._exact[given[-1]].on_alarm(*given[:-1]),
             otherwise=lambda *given: self._exact[given[-1]](*given[:-2]),
         )
-        *arguments, numbers = p.arrays
-        return p.returning(p.call(run, *arguments, _setup(p, trace, own, 1), numbers))
+        registers, numbers = (p.call(getitem, p.extra, place) for place in range(2))
+        return p.returning(p.call(run, *p.arrays, _setup(p, registers, trace, own, 1), numbers))
 
     def _threaded_setup(self, cap: int, numbers: bytes) -> Setup:
         traces = self._threaded[cap]
@@ -93,7 +93,7 @@ class _Launcher:
 
     def _trace_setup(self, cap: int, trace: Trace) -> Compiled:
         p = Program(0)
-        return p.returning(_setup(p, trace, self._pass(trace), cap))
+        return p.returning(_setup(p, p.extra, trace, self._pass(trace), cap))
 
     def _pass(self, trace: Trace) -> Pass:
         problem = self._problem(iter(trace.inputs))
@@ -109,8 +109,8 @@ class _Launcher:
         return _filled(self._blank, lambda number: next(sizes) if number is None else number)
 
 
-def _setup(p: Program, trace: Trace, own: Pass, cap: int) -> Setup:
-    """`Pass.setup`, as steps of a program whose `extra` is the registers."""
+def _setup(p: Program, registers: Any, trace: Trace, own: Pass, cap: int) -> Setup:
+    """`Pass.setup`, as steps of a program."""
     team = THREADS.team() if cap > 1 else 0
     settings, threads, _ = sharing = own.sharing(cap := cap if team else 1)
     sizes = {name: word for name in _IS_FLOAT if type(word := getattr(settings, name)) is Size}
@@ -118,11 +118,11 @@ def _setup(p: Program, trace: Trace, own: Pass, cap: int) -> Setup:
     if type(threads) is Size:
         blank, sizes["threads"] = blank._replace(threads=0), threads
     patches = {HEAD[name]: (size, _IS_FLOAT.get(name, False)) for name, size in sizes.items()}
-    head = p.call(patcher(trace, own.packed(blank, cap, team), patches), p.extra)
+    head = p.call(patcher(trace, own.packed(blank, cap, team), patches), registers)
     if (size := sharing.scratch_bytes) <= STACK_SCRATCH:
         return Setup(head, STACK_SCRATCH, None)
     size = padded(size, 1 << size.bit_length() - 4)  # so that there are few allocators
-    rounded = p.call(getitem, p.call(picker(trace, [size]), p.extra), 0)
+    rounded = p.call(getitem, p.call(picker(trace, [size]), registers), 0)
     return Setup(head, rounded, p.call(getitem, _SCRATCH, rounded))
 
 
