@@ -1,7 +1,9 @@
 """A 32-bit checksum that takes four instructions for a vector, so that kernels can afford it.
 
 Each 32-bit word is salted with its place, and the squares of its halves are added up. So any pieces
-in any order give the same sum, on any machine, and a value that moves changes it.
+in any order give the same sum, on any machine, and a value that moves changes it. Words that
+differ in one half only have the same sum about once in 2**15 times. The salts' lower halves
+repeat, so floats within 1% of each other can swap unnoticed a multiple of 2**16 places apart.
 """
 
 from __future__ import annotations
