@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_allclose
 
 import normkit as nk
 from tests.contract.cases import add_mask, call, draw
@@ -76,9 +76,23 @@ def test_lowering_needs_no_devices(kind):
         assert jax.export.export(gradient, platforms=["tpu"])(x).nr_devices == 64
 
 
-@pytest.mark.exhaustive
-def test_a_formulas_saved_gives_a_kernel_no_plausible_gradient():
-    case = draw(call("layer", 3, 83))
-    y, saved = jax.export.export(jax.jit(nk.layer_norm_forward))(case.x).call(case.x)
-    assert_allclose(y, nk.layer_norm(case.x), atol=2e-6)
-    assert_array_equal(np.isfinite(nk.backward(case.dy, saved).x), False)
+@pytest.mark.parametrize(
+    ("forward", "mean", "sd"),
+    [
+        (partial(nk.layer_norm_forward, activation="relu"), 1e4, 1),
+        exhaustive(nk.layer_norm_forward, 0, 5e37),
+        exhaustive(partial(nk.layer_norm_forward, eps=0), 0, 1e-30),
+        exhaustive(partial(nk.rms_norm_forward, mask=np.arange(24).reshape(4, 6) > 4), 0, 1),
+        exhaustive(partial(nk.batch_norm_forward, mask=np.arange(24).reshape(4, 6) > 4), 1e4, 1),
+        exhaustive(partial(nk.batch_norm_forward, mean=[2.0] * 6, var=[3.0] * 6), 0, 1),
+        exhaustive(lambda x, w, b: nk.group_norm_forward(x, 2, w, b, channel_axis=-1), 1e4, 1),
+        exhaustive(lambda x, w, b: nk.add_layer_norm_forward(x, x * x, w, b), 0, 1),
+    ],
+)
+def test_a_formulas_saved_serves_the_kernels_backward(forward, mean, sd):
+    x, dy = np.random.default_rng(0).normal(size=(2, 4, 6, 6)).astype(np.float32)
+    arrays = [jax.numpy.asarray(each) for each in (x * sd + mean, dy[0, 0], dy[0, 1])]
+    _, saved = jax.export.export(jax.jit(forward))(*arrays).call(*arrays)
+    ours, right = (nk.backward(dy, each) for each in (saved, forward(*arrays)[1]))
+    for got, expected in zip(ours[:3], right[:3], strict=True):
+        assert_allclose(got, expected, atol=1e-5 * np.abs(expected).max(), equal_nan=False)

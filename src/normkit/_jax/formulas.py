@@ -19,6 +19,8 @@ from normkit._math.formulas import Formulas
 from normkit._math.moments import FIELDS
 from normkit._math.namespace import JaxNamespace
 
+_LARGE = 2.0**60
+
 
 class _Space(JaxNamespace):
     """Its reductions also cover some named axes, which may be none."""
@@ -52,12 +54,11 @@ def forward(call: Call, arrays: Named, wanted: Names) -> Named:
         results = vars(_formulas(call, arrays, call.wide).moments(lambda part: part))
     if call.plan.problem.add:
         results["total"] = total(call, arrays, kept(call, arrays))
+    normalized = arrays | {"x": results.get("total", arrays["x"])}
     if "y" in wanted:
-        results["y"] = norm(call, arrays | {"x": results.get("total", arrays["x"])})
+        results["y"] = norm(call, normalized)
     if "stats" in wanted:
-        # No formula reads them. Should they reach a kernel, its dx is not finite.
-        form = call.form("stats")
-        results["stats"] = jnp.full(form.shape, np.finfo(form.dtype).max, form.dtype)
+        results["stats"] = _stats(call, normalized)
     return {name: results[name].astype(call.form(name).dtype) for name in wanted}
 
 
@@ -66,6 +67,19 @@ def norm(call: Call, arrays: Named) -> jax.Array:
     formulas = _formulas(call, arrays, call.plan.problem.compute)
     h, _ = formulas.normalized(arrays["x"])
     return formulas.output(h).astype(call.plan.y.dtype)
+
+
+def _stats(call: Call, arrays: Named) -> jax.Array:
+    """As a kernel leaves them. No formula reads them, but backward may run on the CPU."""
+    form = call.form("stats")
+    parts = _formulas(call, arrays, form.dtype).statistics(arrays["x"])
+    pivot, unit, rest, rstd, count = (jnp.asarray(part, form.dtype) for part in parts)
+    # A power of two that keeps x - pivot and the kernel's rstd in range.
+    scale = jnp.select(
+        [unit > _LARGE, abs(pivot) > _LARGE, unit < 1 / _LARGE], [1 / _LARGE, 0.5, _LARGE], 1
+    )
+    fields = scale, pivot * scale, rstd / (unit * scale), -rest * rstd, count
+    return jnp.stack(jnp.broadcast_arrays(*fields), -1).reshape(form.shape)
 
 
 def total(call: Call, arrays: Named, kept: Any) -> jax.Array:

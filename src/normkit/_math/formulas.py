@@ -43,6 +43,7 @@ class _Centered:
 
         self.pivot: Array = 0.0
         self.unit: Array = 1.0
+        self.rest: Array = 0.0
         if not has_room and 0 not in x.shape:
             # Any constants would do for these two, so they take no part in derivatives.
             self.pivot, self.unit = pivot, unit = self._frame(space.constant(x), eps)
@@ -97,8 +98,8 @@ class Standardized(_Centered):
         eps: float,
     ) -> None:
         super().__init__(space, x, valid, axes, dtype, center, eps)
-        self._rstd = _reciprocal_root(space, self.var + (math.sqrt(eps) / self.unit) ** 2)
-        self.h = self.d * self._rstd
+        self.rstd = _reciprocal_root(space, self.var + (math.sqrt(eps) / self.unit) ** 2)
+        self.h = self.d * self.rstd
 
     def pull_back(self, g: Array) -> Array:
         """x's gradient from h's."""
@@ -106,7 +107,7 @@ class Standardized(_Centered):
         slope = g - self.h * self._mean(g * self.h)
         if self._center:
             slope = slope - self._mean(g)
-        return self._hide(slope * self._rstd / self.unit)
+        return self._hide(slope * self.rstd / self.unit)
 
 
 class Formulas:
@@ -124,15 +125,30 @@ class Formulas:
 
     def normalized(self, x: Array) -> tuple[Array, Callable[[Array], Array]]:
         """h, and the function from its gradient to x's. After a fused add, x is the total."""
-        space, inputs, problem = self._space, self._inputs, self._plan.problem
+        space, inputs = self._space, self._inputs
         if inputs.mean is not None:
-            rstd = _reciprocal_root(space, self.per_feature(inputs.var) + problem.eps)
+            rstd = self._given_rstd()
             # The whole distance may overflow.
             half = space.cast(self.hide(x), self._dtype) / 2 - self.per_feature(inputs.mean) / 2
             return self.hide(half * (2 * rstd)), lambda g: g * rstd
-        own = Standardized(space, *self.by_statistic(x), self._dtype, problem.center, problem.eps)
+        own = self._standardized(x)
         h = own.h
         return h.reshape(x.shape), lambda g: own.pull_back(g.reshape(h.shape)).reshape(x.shape)
+
+    def statistics(self, x: Array) -> tuple[Array, ...]:
+        """The pivot, unit, rest, rstd and count, with h = ((x - pivot) / unit - rest) * rstd."""
+        if self._inputs.mean is not None:
+            return self.per_feature(self._inputs.mean), 1.0, 0.0, self._given_rstd(), 1.0
+        own = self._standardized(x)
+        return own.pivot, own.unit, own.rest, own.rstd, own.count
+
+    def _given_rstd(self) -> Array:
+        spread = self.per_feature(self._inputs.var) + self._plan.problem.eps
+        return _reciprocal_root(self._space, spread)
+
+    def _standardized(self, x: Array) -> Standardized:
+        center, eps = self._plan.problem.center, self._plan.problem.eps
+        return Standardized(self._space, *self.by_statistic(x), self._dtype, center, eps)
 
     def output(self, h: Array) -> Array:
         z, problem = self._argument(h), self._plan.problem
