@@ -89,6 +89,13 @@ def test_later_changes_to_the_arguments_do_not_count():
     np.testing.assert_array_equal(dask.compute(y, nk.backward(X[::-1], saved).x), before)
 
 
+def test_later_changes_behind_a_read_only_view_do_not_count():
+    mask = np.ones((120, 1), bool)
+    y = nk.batch_norm(chunked(), mask=np.broadcast_to(mask, X.shape))
+    before, mask[:60] = y.compute(), False
+    np.testing.assert_array_equal(y.compute(), before)
+
+
 @pytest.mark.exhaustive
 def test_a_fresh_seed_is_drawn_once_for_each_call():
     x, zeros = chunked(np.ones_like(X)), np.zeros_like(X)

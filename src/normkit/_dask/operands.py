@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import mmap
 from functools import partial
 from typing import Any
 
@@ -40,10 +41,27 @@ def accept(name: str, value: Any, large: bool = True) -> Any:
     in_memory = type(value) is np.ndarray and value.flags.writeable
     is_array = isinstance(getattr(value, "dtype", None), np.dtype) and np.ndim(value) > 0
     if large and is_array and not in_memory and not np.ma.isMaskedArray(value):
-        return _Stored(value)
+        return _Stored(_compact_copy(value) if _views_writable_memory(value) else value)
     array = as_numpy(name, value)
     checks.floating(name, HOST.form(array).dtype)
     return _accepted(name, array)
+
+
+def _views_writable_memory(array: Any) -> bool:
+    """A read-only view, as `broadcast_to` and pandas give, still changes with its base."""
+    writable = False
+    while array is not None:
+        if isinstance(array.obj if isinstance(array, memoryview) else array, mmap.mmap):
+            return False
+        writable |= isinstance(array, np.ndarray) and array.flags.writeable
+        array = getattr(array, "base", None)
+    return writable
+
+
+def _compact_copy(array: np.ndarray) -> np.ndarray:
+    """What is broadcast stays so, as it may be as large as x."""
+    distinct = array[tuple(slice(None if stride else 1) for stride in array.strides)]
+    return np.broadcast_to(distinct.copy(), array.shape)
 
 
 def _lazy(name: str, value: Any) -> Any:
