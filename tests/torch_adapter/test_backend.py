@@ -420,6 +420,19 @@ def test_a_checkpoint_reads_a_buffer_that_changes_later():
     assert_close(*(step(run, model, x)[0][:2] for run in (compiled(model), model)))
 
 
+def test_a_checkpoint_refuses_a_buffer_that_changed_outside_the_graph():
+    """Eager mode repeats the pass with the new value, and so gives another function's gradient."""
+
+    def forward(m, x):
+        return checkpoint(lambda h: (h + m.bns[0].running_var[0]).sin(), x, use_reentrant=False)
+
+    model, x = Model(forward), torch.randn(IMAGES, dtype=torch.float64, requires_grad=True)
+    y = compiled(model)(x)
+    model.bns[0].running_var.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
 def test_normkits_own_functions_take_the_direct_route():
     def forward(m, x):
         y, total = nk.add_layer_norm(x, x.sin(), m.ln.weight, m.ln.bias)

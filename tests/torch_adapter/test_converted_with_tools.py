@@ -31,6 +31,20 @@ def test_opacus_refuses_and_replaces_a_batch_norm():
     assert type(ModuleValidator.fix(model)[0]) is nn.GroupNorm
 
 
+def test_opacus_judges_normkits_own_classes_as_pytorchs():
+    from opacus.validators import ModuleValidator
+
+    for kind in (nkt.BatchNorm1d, nkt.BatchNorm2d, nkt.BatchNorm3d, nkt.SyncBatchNorm):
+        model = nn.Sequential(kind(4, track_running_stats=False))
+        assert not ModuleValidator.is_valid(model)
+        assert type(ModuleValidator.fix(model)[0]) is nn.GroupNorm
+    tracking = nkt.InstanceNorm2d(4, affine=True, track_running_stats=True, activation="relu")
+    assert not ModuleValidator.is_valid(tracking)
+    assert ModuleValidator.is_valid(ModuleValidator.fix(tracking))
+    with pytest.raises(TypeError, match="would drop the activation"):
+        ModuleValidator.fix(nkt.BatchNorm2d(4, activation="relu"))
+
+
 @pytest.mark.parametrize("kind", [nn.LayerNorm, nkt.LayerNorm, nkt.BatchNorm1d])
 def test_fx_applies_a_hook_and_a_subclass_once(kind):
     class Shifted(kind):

@@ -388,3 +388,10 @@ def test_an_encoder_layers_fast_path_does_not_drop_an_activation():
     layer.norm2 = nkt.LayerNorm(40, activation="relu")
     with torch.no_grad():
         assert layer.eval()(x).min() == 0
+
+
+def test_an_encoder_layers_fast_path_does_not_drop_an_axis():
+    layer, x = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), torch.randn(2, 8, 8)
+    layer.norm2 = nkt.LayerNorm(8, axis=1)
+    with torch.no_grad():
+        assert layer.eval()(x).mean(1).abs().max() < 1e-5

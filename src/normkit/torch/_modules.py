@@ -16,6 +16,7 @@ from torch.nn.modules.instancenorm import _InstanceNorm
 
 from normkit._core.options import Activation, Axis, checked_activation
 from normkit.torch import _layers, _unfused, functional
+from normkit.torch._opacus import KnownToOpacus
 
 
 def named_layers(model: nn.Module) -> dict[str, nn.Module]:
@@ -126,7 +127,7 @@ class LayerNorm(_OverAxes, nn.LayerNorm):
         super().__init__(normalized_shape, eps, elementwise_affine, bias, device, dtype)  # type: ignore[arg-type]
         self.normalized_axis = axis
         self._fuse(activation, negative_slope)
-        if activation is not None:
+        if activation is not None or axis is not None:
             self.register_forward_pre_hook(_must_be_called)
 
     def forward(
@@ -257,7 +258,8 @@ class _Guarded:
             raise AttributeError(self._name)
 
 
-class BatchNormLayer(NormkitLayer, _BatchNorm):
+class BatchNormLayer(NormkitLayer, KnownToOpacus, _BatchNorm):
+    _judged_as = nn.BatchNorm1d
     qconfig = _Guarded(
         "convert_sync_batchnorm",
         advice="call normkit.torch.SyncBatchNorm.convert_sync_batchnorm(model) instead. In "
@@ -320,7 +322,9 @@ class BatchNorm3d(BatchNormLayer, nn.BatchNorm3d):
     """`torch.nn.BatchNorm3d`."""
 
 
-class _InstanceNormLayer(NormkitLayer, _InstanceNorm):
+class _InstanceNormLayer(NormkitLayer, KnownToOpacus, _InstanceNorm):
+    _judged_as = nn.InstanceNorm1d
+
     def __init__(
         self,
         num_features: int,
