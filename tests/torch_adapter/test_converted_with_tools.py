@@ -45,6 +45,25 @@ def test_opacus_judges_normkits_own_classes_as_pytorchs():
         ModuleValidator.fix(nkt.BatchNorm2d(4, activation="relu"))
 
 
+def test_opacus_gets_no_argument_that_its_gradients_would_leave_out():
+    from opacus import GradSampleModule
+
+    class Subclass(nn.LayerNorm):
+        def forward(self, x):
+            return super().forward(x)
+
+    x, mask = torch.randn(2, 4, 4), torch.ones(2, 4, dtype=torch.bool)
+    for library in (nn, nkt):
+        kinds = library.LayerNorm(4), library.RMSNorm(4), library.GroupNorm(2, 4)
+        for layer in (*kinds, library.InstanceNorm1d(4, affine=True), Subclass(4)):
+            with pytest.raises(TypeError, match="Opacus would leave the mask out"):
+                GradSampleModule(nkt.convert(layer))(x, mask=mask)
+    private = GradSampleModule(nkt.LayerNorm(4, activation="relu"))
+    with pytest.raises(TypeError, match="Opacus would leave the skip out"):
+        private(x, skip=x)
+    assert private.eval()(x, skip=x).min() == 0
+
+
 @pytest.mark.parametrize("kind", [nn.LayerNorm, nkt.LayerNorm, nkt.BatchNorm1d])
 def test_fx_applies_a_hook_and_a_subclass_once(kind):
     class Shifted(kind):

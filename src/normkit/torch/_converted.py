@@ -12,6 +12,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
 
 from normkit.torch import _context, _layers, _sync, functional
+from normkit.torch._opacus import check_arguments
 from normkit.torch._overrides import overridden
 
 
@@ -25,16 +26,22 @@ def _for_another_tool() -> bool:
 
 
 def _layer_norm(layer: Any, input: Tensor, mask: Any = None, *, skip: Any = None) -> Tensor:
+    if mask is not None:
+        check_arguments(layer, mask)
     shape, eps = layer.normalized_shape, layer.eps
     return functional.layer_norm(input, shape, layer.weight, layer.bias, eps, mask=mask, skip=skip)
 
 
 def _rms_norm(layer: Any, x: Tensor, mask: Any = None, *, skip: Any = None) -> Tensor:
+    if mask is not None:
+        check_arguments(layer, mask)
     shape = layer.normalized_shape
     return functional.rms_norm(x, shape, layer.weight, layer.eps, mask=mask, skip=skip)
 
 
 def _group_norm(layer: Any, input: Tensor, mask: Any = None, *, skip: Any = None) -> Tensor:
+    if mask is not None:
+        check_arguments(layer, mask)
     groups, eps = layer.num_groups, layer.eps
     return functional.group_norm(input, groups, layer.weight, layer.bias, eps, mask=mask, skip=skip)
 
@@ -48,6 +55,8 @@ def _sync_batch_norm(layer: Any, input: Tensor, mask: Any = None, *, skip: Any =
 
 
 def _instance_norm(layer: Any, input: Tensor, mask: Any = None, *, skip: Any = None) -> Tensor:
+    if mask is not None:
+        check_arguments(layer, mask)
     return _layers.instance_norm(layer, input, mask, skip)
 
 
@@ -65,7 +74,9 @@ FORWARDS = {
 def _custom(layer: Any, *args: Any, **kwargs: Any) -> Any:
     """A layer that takes a mask of its own gets it."""
     mask = kwargs.pop("mask", None) if kwargs and not _has_mask(type(layer).forward) else None
-    if mask is None and (_for_another_tool() or _left_alone(args)):
+    if mask is not None:
+        check_arguments(layer, mask)
+    elif _for_another_tool() or _left_alone(args):
         return type(layer).forward(layer, *args, **kwargs)
     if is_dynamo_compiling():
         import normkit.torch._custom_in_graph as in_graph

@@ -16,7 +16,7 @@ from torch.nn.modules.instancenorm import _InstanceNorm
 
 from normkit._core.options import Activation, Axis, checked_activation
 from normkit.torch import _layers, _unfused, functional
-from normkit.torch._opacus import KnownToOpacus
+from normkit.torch._opacus import KnownToOpacus, check_arguments
 
 
 def named_layers(model: nn.Module) -> dict[str, nn.Module]:
@@ -135,6 +135,8 @@ class LayerNorm(_OverAxes, nn.LayerNorm):
     ) -> Tensor:
         if isinstance(input, fx.Proxy):
             return self._as_node(input, mask, skip)
+        if mask is not None or skip is not None:
+            check_arguments(self, mask)
         shape, axis = self.normalized_shape, self.normalized_axis
         return functional.layer_norm(
             input,
@@ -174,6 +176,8 @@ class RMSNorm(_OverAxes, nn.RMSNorm):
     ) -> Tensor:
         if isinstance(x, fx.Proxy):
             return self._as_node(x, mask, skip)
+        if mask is not None or skip is not None:
+            check_arguments(self, mask)
         shape, axis = self.normalized_shape, self.normalized_axis
         return functional.rms_norm(
             x,
@@ -212,6 +216,8 @@ class GroupNorm(NormkitLayer, nn.GroupNorm):
     ) -> Tensor:
         if isinstance(input, fx.Proxy):
             return self._as_node(input, mask, skip)
+        if mask is not None or skip is not None:
+            check_arguments(self, mask)
         groups = self.num_groups
         return functional.group_norm(
             input,
@@ -348,6 +354,8 @@ class _InstanceNormLayer(NormkitLayer, KnownToOpacus, _InstanceNorm):
     ) -> Tensor:
         if isinstance(input, fx.Proxy):
             return self._as_node(input, mask, skip)
+        if mask is not None or skip is not None:
+            check_arguments(self, mask)
         activation, slope = self.fused_activation, self.fused_negative_slope
         return _layers.instance_norm(
             self, input, mask, skip, activation=activation, negative_slope=slope
