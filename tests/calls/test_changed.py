@@ -158,6 +158,21 @@ def test_changes_that_leave_a_plain_sum_as_it_is_are_noticed(change):
             nk.backward(y, saved)
 
 
+@pytest.mark.parametrize("size", [2**15, 2**16, 2**18])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_constant_arrays_have_checksums_of_their_own(dtype, size):
+    values = np.arange(-20, 21) / 2
+    assert len({marks.checksum(np.full(size, each, dtype)) for each in values}) == len(values)
+
+
+def test_a_reshaped_x_is_named():
+    y, saved = nk.layer_norm_forward(x := normal(2, 3, 40))
+    x.resize((6, 40), refcheck=False)
+    for read in (lambda: nk.backward(y, saved), lambda: saved.moments):
+        with pytest.raises(ValueError, match=r"^the saved x has shape"):
+            read()
+
+
 def test_a_refused_backward_leaves_a_layers_gradients():
     layer, x = nk.LayerNorm(383), normal(515, 383)
     layer.backward(layer(x))

@@ -29,6 +29,8 @@ from normkit._cpu.simd.vector import (
 )
 
 _GOLDEN = 0x61C88647  # its multiples keep far apart
+# From 0, the salts of 2**15 float64s would add up to nothing, and equal values would hardly count.
+_FIRST_SALT = 0x2545F491
 
 
 class Checksum:
@@ -51,7 +53,8 @@ class Salts:
 
     def __init__(self, first: Value, kind: ir.Type) -> None:
         self._words = 1 + (kind == F64)
-        self._next = Cell((first * self._words).to(I32) * _GOLDEN + lane_numbers() * _GOLDEN)
+        lanes = lane_numbers() * _GOLDEN + _FIRST_SALT
+        self._next = Cell((first * self._words).to(I32) * _GOLDEN + lanes)
 
     def terms(self, elements: Value, at: Lanes) -> list[Value]:
         """For the next elements. Halves count as float32, which kernels have at hand."""
