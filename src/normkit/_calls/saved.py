@@ -76,7 +76,11 @@ class Saved:
         Batch and instance norm have them at hand. The other norms compute them when asked.
         """
         if self.fields is None:
-            moments = self.operation.measure(self.arrays.x, self.arrays.mask)
+            try:
+                moments = self.operation.measure(self.arrays.x, self.arrays.mask)
+            except ValueError:
+                self.operation.check_unchanged(self)  # which names an array that was reshaped
+                raise
             self.operation.check_unchanged(self, moments.mean, moments.var)
             return moments
         return self.operation.unpack_moments(self.fields)
