@@ -1,6 +1,7 @@
 """Inputs that change before backward, and numeric masks, give no silently wrong result."""
 
 import pickle
+from itertools import product
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from normkit._arrays.host import HOST
 from normkit._calls.steps import LEAST_TALLIED
 from normkit._cpu.runtime import marks
 from tests.contract.backends import Cpu, Ptx
-from tests.contract.cases import DTYPES, add_mask, call, draw, with_parameters
+from tests.contract.cases import DTYPES, add_mask, call, draw, with_gaps, with_parameters
 
 rng = np.random.default_rng(0)
 CHANGES = {
@@ -83,10 +84,6 @@ def test_a_pre_norm_block_in_place_is_refused_amid_padding():
         h += y
         with pytest.raises(RuntimeError, match="x has been modified"):
             nk.backward(y, saved)
-
-
-def with_gaps(array):
-    return np.concatenate([array, array], -1)[..., : array.shape[-1]]
 
 
 def large(*arguments, dtype="float32", layout="C", activation=None, **options):
@@ -163,6 +160,25 @@ def test_changes_that_leave_a_plain_sum_as_it_is_are_noticed(change):
 def test_constant_arrays_have_checksums_of_their_own(dtype, size):
     values = np.arange(-20, 21) / 2
     assert len({marks.checksum(np.full(size, each, dtype)) for each in values}) == len(values)
+
+
+def test_every_one_hot_batch_has_a_checksum_of_its_own():
+    labels = np.array([*product(range(10), repeat=3)])
+    assert len(set(map(marks.checksum, np.eye(10, dtype=np.float32)[labels]))) == len(labels)
+
+
+def test_every_padding_has_a_checksum_of_its_own():
+    lengths = np.array([*product(range(0, 33, 4), repeat=3)])
+    assert len(set(map(marks.checksum, np.arange(32) < lengths[..., None]))) == len(lengths)
+
+
+def test_close_values_that_swap_from_afar_are_noticed():
+    x = np.random.default_rng(3).uniform(1, 1.001, (257, 256)).astype(np.float32)
+    for column in range(20):
+        y, saved = nk.layer_norm_forward(x)
+        swap(x, (0, column), (256, column))
+        with pytest.raises(RuntimeError, match=r"^x has been modified"):
+            nk.backward(y, saved)
 
 
 def test_a_reshaped_x_is_named():

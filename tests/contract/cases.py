@@ -42,6 +42,10 @@ def in_order(array, order):
     return array.transpose(order).copy().transpose(np.argsort(order))
 
 
+def with_gaps(array):
+    return np.concatenate([array, np.full_like(array, np.nan)], -1)[..., : array.shape[-1]]
+
+
 LAYOUTS = {
     "C": np.ascontiguousarray,
     "fortran": np.asfortranarray,

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tests.contract.cases import DTYPES, add_mask, call, draw, with_parameters
+from tests.contract.cases import DTYPES, add_mask, call, draw, with_gaps, with_parameters
 
 
 def case(call, dtype="float32", mask=None, **options):
@@ -14,10 +14,6 @@ def case(call, dtype="float32", mask=None, **options):
 
 def without(drawn, *parameters):
     return replace(drawn, **dict.fromkeys(parameters))
-
-
-def with_gaps(array):
-    return np.concatenate([array, np.full_like(array, np.nan)], -1)[..., : array.shape[-1]]
 
 
 def chains_of_rows():

@@ -58,6 +58,16 @@ def test_one_changed_bit_spoils_every_gradient(staging, tally_from, least, norm)
     np.testing.assert_array_equal(results(), expected)
 
 
+def test_a_refill_with_other_one_hot_rows_spoils_the_gradient(staging):
+    rows = np.eye(16, dtype=np.float32)
+    x = staging.upload(rows[[0, 15]])
+    y, saved = run(staging, Options("layer_norm", -1, 1e-5), (x,), None, None, True)
+    for label in range(1, 16):  # the ones' places have the same sum
+        refill = rows[[label, 15 - label]]
+        staging.device.transfer(x.address, refill.ctypes.data, refill.nbytes)
+        assert np.isnan(staging.download(saved.backward(y, None).x)).all()
+
+
 @pytest.mark.thorough
 @pytest.mark.parametrize("path", PATHS)
 def test_every_path_tallies_each_element_once(driver, tally_from, path):

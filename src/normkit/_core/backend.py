@@ -115,7 +115,7 @@ class Problem:
     # (block, cycle): batch b has the mask of batch `b // block * cycle + b % cycle`, as the mask is
     # broadcast along some of the axes that make up the batch. Only on the CPU, and with one set.
     shared_mask: tuple[int, int] | None = None
-    # The kernels take (seed, tally) as their seed, and add to that as in `Marker`. Forward needs y.
+    # The kernels add to a tally, as in `Marker`. Forward needs y.
     tallies: bool = False
 
 
@@ -137,13 +137,14 @@ class Kernels(Protocol):
     """A back end's kernels for one problem. Any number of threads may call them at once.
 
     `arrays` is an `Arrays`. Buffers are its dense arrays, aligned to their element only, or None.
+    The seed is an integer or a `DeviceSeed`, paired with a tally if the problem `tallies`.
 
     Masked elements may hold NaN in any input. They enter no sum and get 0 in every output.
     Where variance + eps is 0, rstd counts as 0.
     """
 
-    def forward(self, arrays: Any, buffers: Any, seed: int) -> None:
+    def forward(self, arrays: Any, buffers: Any, seed: Any) -> None:
         """`buffers` are `operands.ForwardBuffers`."""
 
-    def backward(self, arrays: Any, buffers: Any, seed: int) -> None:
+    def backward(self, arrays: Any, buffers: Any, seed: Any) -> None:
         """`buffers` are `operands.BackwardBuffers`."""

@@ -1,9 +1,9 @@
-"""A 32-bit checksum that takes four instructions for a vector, so that kernels can afford it.
+"""A 32-bit checksum that takes five instructions for a vector, so that kernels can afford it.
 
-Each 32-bit word is salted with its place, and the squares of its halves are added up. So any pieces
-in any order give the same sum, on any machine, and a value that moves changes it. Words that
-differ in one half only have the same sum about once in 2**15 times. The salts' lower halves
-repeat, so floats within 1% of each other can swap unnoticed a multiple of 2**16 places apart.
+Each 32-bit word is salted with its place, and the terms of all words are added up. So any pieces in
+any order give the same sum, on any machine, and a value that moves changes it. A term is a cubic in
+the word's halves. With squares, a change would be linear in its place, and changes to data of few
+values, such as masks and one-hot rows, would often cancel.
 """
 
 from __future__ import annotations
@@ -63,20 +63,22 @@ class Salts:
         salts, terms = self._next.value, []
         for first in range(0, words.width, LANES):
             own = shuffle(words, words, range(first, first + LANES))
-            term = _squares(own + (salts + constant(first, I32) * _GOLDEN))
+            salted = own + (salts + constant(first, I32) * _GOLDEN)
+            term = _dot(_dot(salted, salted), salted)
             terms.append(where(at.limit is None or lane_numbers() + first < count, term, 0))
         self._next.value = salts + count * _GOLDEN
         return terms
 
 
-def _squares(words: Value) -> Value:
-    halves = _as_lanes(words, I16, 2 * LANES).ir
+def _dot(left: Value, right: Value) -> Value:
+    """For each word, the product of the lower halves plus that of the upper ones."""
+    halves = [_as_lanes(words, I16, 2 * LANES).ir for words in (left, right)]
     if "avx2" in FEATURES:  # LLVM does not always find this instruction by itself
         name = "llvm.x86.avx512.pmaddw.d.512" if LANES == 16 else "llvm.x86.avx2.pmadd.wd"
-        return Value(call(name, words.ir.type, halves, halves))
-    wide = Value(builder().sext(halves, ir.VectorType(I32, 2 * LANES)))
-    squares = wide * wide
-    lower, upper = (shuffle(squares, squares, range(side, 2 * LANES, 2)) for side in range(2))
+        return Value(call(name, left.ir.type, *halves))
+    a, b = (Value(builder().sext(each, ir.VectorType(I32, 2 * LANES))) for each in halves)
+    products = a * b
+    lower, upper = (shuffle(products, products, range(side, 2 * LANES, 2)) for side in range(2))
     return lower + upper
 
 

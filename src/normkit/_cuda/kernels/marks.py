@@ -50,7 +50,8 @@ def terms_of(name: str, lanes: int) -> Any:
         word = cast(raw, NOTHING) + cast(raw >> 32, NOTHING) * _GOLDEN
         salted = cast(word + (place * _GOLDEN + salts), _LONG)
         square = salted * salted
-        chunks = fold_sum(cast(square, NOTHING) + cast(square >> 32, NOTHING), place)
+        # With a sum of the halves, changes would be linear in their places, and could cancel.
+        chunks = fold_sum(cast(square, NOTHING) ^ cast(square >> 32, NOTHING), place)
         return fold_sum(where(inside, chunks, 0), NOTHING)
 
     return terms
