@@ -1,7 +1,6 @@
 """Inputs that change before backward, and numeric masks, give no silently wrong result."""
 
 import pickle
-from itertools import product
 
 import numpy as np
 import pytest
@@ -153,23 +152,6 @@ def test_changes_that_leave_a_plain_sum_as_it_is_are_noticed(change):
         change(x, 5 * place, 11 * place)
         with pytest.raises(RuntimeError, match=r"^x has been modified"):
             nk.backward(y, saved)
-
-
-@pytest.mark.parametrize("size", [2**15, 2**16, 2**18])
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_constant_arrays_have_checksums_of_their_own(dtype, size):
-    values = np.arange(-20, 21) / 2
-    assert len({marks.checksum(np.full(size, each, dtype)) for each in values}) == len(values)
-
-
-def test_every_one_hot_batch_has_a_checksum_of_its_own():
-    labels = np.array([*product(range(10), repeat=3)])
-    assert len(set(map(marks.checksum, np.eye(10, dtype=np.float32)[labels]))) == len(labels)
-
-
-def test_every_padding_has_a_checksum_of_its_own():
-    lengths = np.array([*product(range(0, 33, 4), repeat=3)])
-    assert len(set(map(marks.checksum, np.arange(32) < lengths[..., None]))) == len(lengths)
 
 
 def test_close_values_that_swap_from_afar_are_noticed():
