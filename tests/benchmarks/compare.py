@@ -19,6 +19,7 @@ from statistics import geometric_mean
 from unittest import mock
 
 import numpy as np
+from llvmlite.binding import get_host_cpu_name
 
 from . import provenance, worker, workloads
 from .workloads import PASSES
@@ -140,10 +141,11 @@ def seconds_of_other_programs():
 
 def environment():
     model = re.search(r"model name\s*: (.*)", proc_file("cpuinfo"))
+    name = model[1] if model else platform.processor()
     packages = ("normkit", "numba", "numpy", "torch", "jax", "onnxruntime")
     return {
         "commit": provenance.commit(Path(find_spec("normkit").origin).parent),
-        "cpu": model[1] if model else platform.processor(),
+        "cpu": f"{name} {get_host_cpu_name()}",  # a virtual machine may hide the generation
         "cores": os.cpu_count(),
         "python": platform.python_version(),
         "versions": {d.name: d.version for d in metadata.distributions() if d.name in packages},
