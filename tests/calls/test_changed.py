@@ -154,6 +154,16 @@ def test_changes_that_leave_a_plain_sum_as_it_is_are_noticed(change):
             nk.backward(y, saved)
 
 
+@pytest.mark.parametrize("rows", [200, 4100])
+def test_a_changed_sign_of_a_constant_row_is_noticed(rows):
+    y, saved = nk.rms_norm_forward(x := np.ones((rows, 8), np.float32))
+    for row in x[:200]:
+        row *= -1
+        with pytest.raises(RuntimeError, match=r"^x has been modified"):
+            nk.backward(y, saved)
+        row *= -1
+
+
 def test_close_values_that_swap_from_afar_are_noticed():
     x = np.random.default_rng(3).uniform(1, 1.001, (257, 256)).astype(np.float32)
     for column in range(20):

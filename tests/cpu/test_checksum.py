@@ -17,7 +17,8 @@ def dot(left, right):
 def test_the_checksum_follows_its_formula(size):
     words = np.random.default_rng(0).integers(2**32, size=size, dtype=np.uint32)
     salted = words + np.arange(size, dtype=np.uint32) * 0x61C88647 + 0x2545F491
-    assert checksum(words) == dot(dot(salted, salted), salted).view(np.uint32).sum(dtype=np.uint32)
+    terms = dot(dot(salted, salted), salted).view(np.uint32)
+    assert checksum(words) == np.bitwise_xor.reduce(terms)
 
 
 def every(choices, count):

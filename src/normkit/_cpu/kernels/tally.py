@@ -16,7 +16,7 @@ from normkit._cpu.simd.checksum import Salts
 from normkit._cpu.simd.machine import LINE
 from normkit._cpu.simd.memory import Pointer
 from normkit._cpu.simd.vector import I64, Lanes, Value, constant, loop, splat, vectors, when
-from normkit._cpu.simd.words import fetch_add, read, write
+from normkit._cpu.simd.words import fetch_xor, read, write
 
 _SUMS, _APART = 16, 2 * LINE // 8
 WORDS = (1 + _SUMS) * _APART
@@ -85,4 +85,4 @@ def hand_in(job: Job, thread: Value) -> None:
             continue
         with when(job.tally != 0):
             row = (1 + thread % _SUMS) * _APART
-            fetch_add(job.tally + 8 * (row + PLACES[name]), checksum.take().to(I64))
+            fetch_xor(job.tally + 8 * (row + PLACES[name]), checksum.take().to(I64))

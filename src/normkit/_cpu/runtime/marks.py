@@ -123,7 +123,7 @@ def _mark(sums: Value, kind_at: Value, address: Value, elements: Value) -> Value
     for by_kernel in either(tallied.value):
         if by_kernel:
             for each in tally.partial_sums(sums, kind.place):
-                mark.value += each
+                mark.value ^= each
         else:
             mark.value = _read(kind, address, elements * kind.itemsize).to(I64)
     return mark.value & 2**32 - 1

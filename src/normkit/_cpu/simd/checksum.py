@@ -1,12 +1,15 @@
 """A 32-bit checksum that takes five instructions for a vector, so that kernels can afford it.
 
-Each 32-bit word is salted with its place, and the terms of all words are added up. So any pieces in
-any order give the same sum, on any machine, and a value that moves changes it. A term is a cubic in
-the word's halves. With squares, a change would be linear in its place, and changes to data of few
-values, such as masks and one-hot rows, would often cancel.
+Each 32-bit word is salted with its place, and the terms of all words are summed by XOR. So any
+pieces in any order give the same sum, on any machine, and a value that moves changes it. A term is
+a cubic in the word's halves. With squares, or with an ordinary sum, changes would be polynomials of
+low degree in their places, and those to masks, one-hot rows or signs would often cancel.
 """
 
 from __future__ import annotations
+
+from functools import reduce
+from operator import xor
 
 from llvmlite import ir
 
@@ -29,8 +32,7 @@ from normkit._cpu.simd.vector import (
 )
 
 _GOLDEN = 0x61C88647  # its multiples keep far apart
-# From 0, the salts of 2**15 float64s would add up to nothing, and equal values would hardly count.
-_FIRST_SALT = 0x2545F491
+_FIRST_SALT = 0x2545F491  # arbitrary
 
 
 class Checksum:
@@ -39,13 +41,13 @@ class Checksum:
         self.is_empty = True  # no code adds to it
 
     def add(self, terms: list[Value]) -> None:
-        self._lanes.value += sum(terms[1:], terms[0])
+        self._lanes.value ^= reduce(xor, terms)
         self.is_empty = False
 
     def take(self) -> Value:
         """The sum so far. It then starts anew."""
         lanes, self._lanes.value = self._lanes.value.ir, splat(constant(0, I32))
-        return Value(call(f"llvm.vector.reduce.add.{type_name(lanes.type)}", I32, lanes))
+        return Value(call(f"llvm.vector.reduce.xor.{type_name(lanes.type)}", I32, lanes))
 
 
 class Salts:

@@ -46,6 +46,10 @@ def fetch_add(address: Value, step: Any) -> Value:
     return Value(builder().atomic_rmw("add", word(address, 0), constant(step).ir, "acq_rel"))
 
 
+def fetch_xor(address: Value, bits: Value) -> Value:
+    return Value(builder().atomic_rmw("xor", word(address, 0), bits.ir, "acq_rel"))
+
+
 def exchange(address: Value, new: Any) -> Value:
     return Value(builder().atomic_rmw("xchg", word(address, 0), constant(new).ir, "acq_rel"))
 
