@@ -7,6 +7,7 @@ import dask
 import dask.array as da
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import sliding_window_view
 
 import normkit as nk
 from normkit._cpu.runtime import kernels
@@ -89,11 +90,28 @@ def test_later_changes_to_the_arguments_do_not_count():
     np.testing.assert_array_equal(dask.compute(y, nk.backward(X[::-1], saved).x), before)
 
 
-def test_later_changes_behind_a_read_only_view_do_not_count():
-    mask = np.ones((120, 1), bool)
-    y = nk.batch_norm(chunked(), mask=np.broadcast_to(mask, X.shape))
-    before, mask[:60] = y.compute(), False
-    np.testing.assert_array_equal(y.compute(), before)
+VIEWS = {
+    "broadcast": lambda mask: np.broadcast_to(mask[:120, None], X.shape),
+    "windows": lambda mask: sliding_window_view(mask, 37)[::-1],
+    "memoryview": lambda mask: np.asarray(memoryview(mask[:120]).toreadonly()),
+    "xarray": lambda mask: pytest.importorskip("xarray").DataArray(mask[:120]),
+    "pandas": lambda mask: pytest.importorskip("pandas").Series(mask[:120], copy=False),
+}
+
+
+@pytest.mark.parametrize("view", VIEWS)
+def test_later_changes_behind_a_view_do_not_count(view):
+    base = np.arange(156) % 7 > 0
+    mask = VIEWS[view](base)
+    y, expected = nk.batch_norm(chunked(), mask=mask), nk.batch_norm(X, mask=np.array(mask))
+    base[:60] = False
+    np.testing.assert_allclose(y.compute(), expected, atol=1e-5)
+
+
+def test_sliding_windows_are_not_spread_out():
+    mask = sliding_window_view(np.ones(2**20, bool), 2**19)  # 256 GiB, if they were
+    with lazily():
+        assert nk.layer_norm(da.ones(mask.shape, chunks=(2**14, -1)), mask=mask).shape == mask.shape
 
 
 @pytest.mark.exhaustive

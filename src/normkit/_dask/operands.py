@@ -9,6 +9,7 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from normkit._arrays.host import HOST
 from normkit._core import checks
@@ -38,6 +39,7 @@ def accept(name: str, value: Any, large: bool = True) -> Any:
         raise TypeError(
             f"{name} is a {library} array, but x is a Dask array: expected Dask or NumPy arrays"
         )
+    value = _unlabelled(value)
     in_memory = type(value) is np.ndarray and value.flags.writeable
     is_array = isinstance(getattr(value, "dtype", None), np.dtype) and np.ndim(value) > 0
     if large and is_array and not in_memory and not np.ma.isMaskedArray(value):
@@ -47,21 +49,36 @@ def accept(name: str, value: Any, large: bool = True) -> Any:
     return _accepted(name, array)
 
 
+def _unlabelled(value: Any) -> Any:
+    """The NumPy array in one of pandas or xarray, unless that has yet to be read from a file."""
+    library = type(value).__module__.partition(".")[0]
+    if library == "xarray" and getattr(value, "_in_memory", False):
+        return value.data
+    return np.asarray(value) if library == "pandas" else value
+
+
 def _views_writable_memory(array: Any) -> bool:
     """A read-only view, as `broadcast_to` and pandas give, still changes with its base."""
     writable = False
     while array is not None:
-        if isinstance(array.obj if isinstance(array, memoryview) else array, mmap.mmap):
+        if isinstance(array, mmap.mmap):
             return False
         writable |= isinstance(array, np.ndarray) and array.flags.writeable
-        array = getattr(array, "base", None)
+        writable |= isinstance(array, bytearray)
+        array = array.obj if isinstance(array, memoryview) else getattr(array, "base", None)
     return writable
 
 
 def _compact_copy(array: np.ndarray) -> np.ndarray:
-    """What is broadcast stays so, as it may be as large as x."""
-    distinct = array[tuple(slice(None if stride else 1) for stride in array.strides)]
-    return np.broadcast_to(distinct.copy(), array.shape)
+    """Elements that share memory, as in a broadcast or in sliding windows, still do."""
+    ascending = tuple(slice(None, None, -1 if stride < 0 else 1) for stride in array.strides)
+    own = array[tuple(slice(None if stride else 1) for stride in array.strides)][ascending]
+    span = 1 + sum((n - 1) * s for n, s in zip(own.shape, own.strides, strict=True)) // own.itemsize
+    if 0 < span < own.size and not any(stride % own.itemsize for stride in own.strides):
+        copy = as_strided(as_strided(own, [span], [own.itemsize]).copy(), own.shape, own.strides)
+    else:
+        copy = own.copy()
+    return np.broadcast_to(copy[ascending], array.shape)
 
 
 def _lazy(name: str, value: Any) -> Any:
