@@ -395,3 +395,28 @@ def test_an_encoder_layers_fast_path_does_not_drop_an_axis():
     layer.norm2 = nkt.LayerNorm(8, axis=1)
     with torch.no_grad():
         assert layer.eval()(x).mean(1).abs().max() < 1e-5
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("axis", [-1, 2, 1])
+def test_an_encoders_nested_tensors_meet_an_axis(axis):
+    layer, x = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), torch.randn(2, 8, 8)
+    layer.norm2 = nkt.LayerNorm(8, axis=axis)
+    padding = torch.arange(8) >= torch.tensor([[8], [5]])
+    encoder = nn.TransformerEncoder(layer, 2).eval()
+    expected = encoder(x, src_key_padding_mask=padding)[~padding]
+    with torch.no_grad():
+        if axis == 1:
+            with pytest.raises(TypeError, match="enable_nested_tensor=False"):
+                encoder(x, src_key_padding_mask=padding)
+            encoder = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False).eval()
+        torch.testing.assert_close(encoder(x, src_key_padding_mask=padding)[~padding], expected)
+
+
+@pytest.mark.parametrize("options", [{"axis": 1}, {"activation": "relu"}])
+def test_the_hook_for_an_encoder_hinders_no_other_tool(options, tmp_path):
+    model, x = nn.Sequential(nkt.LayerNorm(8, **options)), torch.randn(2, 8, 8)
+    assert torch.fx.symbolic_trace(model).state_dict().keys() == model.state_dict().keys()
+    torch.save(model[0], tmp_path / "layer.pt")
+    with torch.serialization.safe_globals([nkt.LayerNorm]):
+        assert torch.equal(torch.load(tmp_path / "layer.pt", weights_only=True)(x), model(x))

@@ -81,7 +81,9 @@ class NormkitLayer(nn.Module):
         """Stay one node in a `torch.fx` graph, as PyTorch's layers do."""
         tracer = input.tracer
         options = {name: t for name, t in (("mask", mask), ("skip", skip)) if t is not None}
-        hooked = self._forward_hooks or self._forward_pre_hooks
+        hooked = self._forward_hooks or any(
+            hook is not _must_be_called for hook in self._forward_pre_hooks.values()
+        )
         own_forward = type(self).forward.__module__.startswith("normkit.")
         if self is not tracer.root and not hooked and own_forward:
             return tracer.create_proxy(

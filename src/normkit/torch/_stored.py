@@ -21,3 +21,4 @@ _FORMER_HOMES: dict[str, list[type]] = {
 }
 for _home, _kinds in _FORMER_HOMES.items():
     add_safe_globals([(kind, f"{_home}.{kind.__name__}") for kind in _kinds])
+add_safe_globals([_modules._must_be_called])  # a hook that does nothing

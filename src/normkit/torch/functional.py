@@ -50,6 +50,8 @@ def layer_norm(
 ) -> Tensor:
     """`torch.nn.functional.layer_norm`, over `axis` in place of the last axes if that is given."""
     epilogue = None if activation is None and skip is None else (activation, negative_slope, skip)
+    if axis is not None and _is_last_of_nested(input, normalized_shape, axis):
+        axis = None
     if mask is None and axis is None and left_to_pytorch(input, weight):
         norm = partial(F.layer_norm, input, normalized_shape, eps=eps)
         return unfused(norm, input, (weight, bias), normalized_shape, epilogue)
@@ -76,6 +78,8 @@ def rms_norm(
 ) -> Tensor:
     """`torch.nn.functional.rms_norm`, over `axis` in place of the last axes if that is given."""
     epilogue = None if activation is None and skip is None else (activation, negative_slope, skip)
+    if axis is not None and _is_last_of_nested(input, normalized_shape, axis):
+        axis = None
     if mask is None and axis is None and left_to_pytorch(input, weight):
         norm = partial(F.rms_norm, input, normalized_shape, eps=eps)
         return unfused(norm, input, (weight,), normalized_shape, epilogue)
@@ -174,6 +178,19 @@ def instance_norm(
         raise ValueError(f"input has shape {tuple(x.shape)}: expected more than 1 spatial element")
     running = running_of(running_mean, running_var, None, momentum)
     return over_channels("instance_norm", x, weight, bias, eps, mask, running, epilogue)
+
+
+def _is_last_of_nested(x: Any, normalized_shape: Any, axis: Axis) -> bool:
+    """`nn.TransformerEncoder` makes tensors without a shape, which only PyTorch's norms take."""
+    if not (isinstance(x, Tensor) and x.is_nested and x.layout is torch.strided):
+        return False
+    listed = sorted(a + x.ndim * (a < 0) for a in ((axis,) if isinstance(axis, int) else axis))
+    if listed != list(range(x.ndim - len(normalized_shape), x.ndim)):
+        raise TypeError(
+            f"input is a nested tensor and axis is {axis}: expected its last axes. In "
+            "nn.TransformerEncoder, pass enable_nested_tensor=False."
+        )
+    return True
 
 
 def _axes(x: Tensor, normalized_shape: Any, axis: Axis | None) -> Axis:
