@@ -64,6 +64,23 @@ def test_opacus_gets_no_argument_that_its_gradients_would_leave_out():
     assert private.eval()(x, skip=x).min() == 0
 
 
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda library: library.LayerNorm(4),
+        lambda library: library.GroupNorm(2, 4),
+        lambda library: library.InstanceNorm1d(4, affine=True),
+    ],
+)
+def test_opacus_gets_each_examples_gradient_from_expanded_weights(build):
+    from opacus.grad_sample import GradSampleModuleExpandedWeights
+
+    (x, dy), layers = torch.randn(2, 3, 4, 4), (build(nn), nkt.convert(build(nn)), build(nkt))
+    for layer in layers:
+        GradSampleModuleExpandedWeights(layer)(x).backward(dy)
+        torch.testing.assert_close(layer.weight.grad_sample, layers[0].weight.grad_sample)
+
+
 @pytest.mark.parametrize("kind", [nn.LayerNorm, nkt.LayerNorm, nkt.BatchNorm1d])
 def test_fx_applies_a_hook_and_a_subclass_once(kind):
     class Shifted(kind):

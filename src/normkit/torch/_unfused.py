@@ -72,6 +72,7 @@ def finished(z: Tensor, epilogue: Epilogue | None) -> Tensor:
 
 def _has_rank_of(x: Any, parameter: Any, normalized_shape: Any) -> bool:
     """Where PyTorch's norm would not take that."""
-    if not (isinstance(x, Tensor) and isinstance(parameter, Tensor) and parameter.ndim == x.ndim):
+    if not (isinstance(x, Tensor) and isinstance(parameter, Tensor)):
         return False
-    return x.ndim > (1 if normalized_shape is None else len(normalized_shape))
+    rank = len(parameter.shape)  # an `ExpandedWeight`, as in Opacus, has no `ndim`
+    return rank == x.ndim > (1 if normalized_shape is None else len(normalized_shape))
