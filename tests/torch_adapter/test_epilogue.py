@@ -3,6 +3,7 @@
 import copy
 import io
 import math
+import pickle
 from functools import partial
 
 import pytest
@@ -420,3 +421,11 @@ def test_the_hook_for_an_encoder_hinders_no_other_tool(options, tmp_path):
     torch.save(model[0], tmp_path / "layer.pt")
     with torch.serialization.safe_globals([nkt.LayerNorm]):
         assert torch.equal(torch.load(tmp_path / "layer.pt", weights_only=True)(x), model(x))
+
+
+def test_a_layer_stored_without_the_hook_keeps_its_axis_in_an_encoder():
+    layer = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True).eval()
+    layer.norm2 = nkt.LayerNorm(8, axis=1)
+    layer.norm2._forward_pre_hooks.clear()  # as 0.2.0 pickled it
+    with torch.no_grad():
+        assert pickle.loads(pickle.dumps(layer))(torch.randn(2, 8, 8)).mean(1).abs().max() < 1e-5

@@ -129,7 +129,16 @@ class LayerNorm(_OverAxes, nn.LayerNorm):
         super().__init__(normalized_shape, eps, elementwise_affine, bias, device, dtype)  # type: ignore[arg-type]
         self.normalized_axis = axis
         self._fuse(activation, negative_slope)
-        if activation is not None or axis is not None:
+        self._stay_called()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._stay_called()
+
+    def _stay_called(self) -> None:
+        """Any hook will do, and a new one could take the number of one that was unpickled."""
+        differs = self.fused_activation is not None or self.normalized_axis is not None
+        if differs and not self._forward_pre_hooks:
             self.register_forward_pre_hook(_must_be_called)
 
     def forward(
