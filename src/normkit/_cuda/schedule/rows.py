@@ -40,13 +40,13 @@ def _forward_tilings(direction: Direction, lanes: int, options: list[str]) -> li
     if lanes == 1:
         return [Tiling((8,), 768), Tiling((16,), 1024)]
     plain = not direction.crowded and "across" not in options
+    wide = Tiling((8,), 768 if direction.problem.tallies else 1024, options=("wide",))
     if lanes * direction.itemsize > 16:
         if plain:  # takes 72 registers, which leave room for two blocks of 448 threads
-            wide = Tiling((8,), 768 if direction.problem.tallies else 1024, 512, ("wide",))
-            return [Tiling((4, 3, 2), 768, most=448), wide]
+            return [Tiling((4, 3, 2), 768, most=448), wide._replace(most=512)]
         return [Tiling((4, 3, 2), 512), Tiling((4,), 1024)]
     if plain and direction.itemsize == 4:
-        return [Tiling((4, 3, 2), 1024, most=512), Tiling((8,), 1024, options=("wide",))]
+        return [Tiling((4, 3, 2), 1024, most=512), wide, wide._replace(threads=1024)]
     usual = Tiling((4, 3, 2), 512 if "across" in options else 768)
     return [usual, Tiling((8,), 512), Tiling((8,), 1024)]
 
