@@ -12,8 +12,9 @@ from statistics import geometric_mean, median
 from normkit._arrays.host import HOST, HostArrays
 from normkit._calls.operation import Operation
 from normkit._core.operands import Inputs
-from tests.benchmarks.contenders.ours import function_of
-from tests.benchmarks.workloads import COMMON
+
+from .contenders.ours import function_of
+from .workloads import COMMON
 
 ROUNDS, MODEL_BYTES, MOST_LAYERS = 31, 2**27, 100
 
