@@ -9,18 +9,10 @@ come before their backward calls, so that x has left the caches by then. Both wa
 import time
 from statistics import geometric_mean, median
 
-from normkit._arrays.host import HOST, HostArrays
-from normkit._calls.operation import Operation
-from normkit._core.operands import Inputs
-
 from .contenders.ours import function_of
 from .workloads import COMMON
 
 ROUNDS, MODEL_BYTES, MOST_LAYERS = 31, 2**27, 100
-
-
-class Unchecked(HostArrays):
-    needs_marks = False
 
 
 def step(forward, layers, dy):
@@ -43,6 +35,14 @@ def cost(forwards, layers, dy, steps):
 
 
 def costs(workload):
+    # asv imports this module for commits that lack these.
+    from normkit._arrays.host import HOST, HostArrays
+    from normkit._calls.operation import Operation
+    from normkit._core.operands import Inputs
+
+    class Unchecked(HostArrays):
+        needs_marks = False
+
     arrays, dy = workload.arrays()
     plan = function_of(workload, "_forward")(**arrays)[1].operation.plan
     forwards = [Operation(each, plan).program(True, False) for each in (HOST, Unchecked())]
